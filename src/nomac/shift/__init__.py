@@ -1,0 +1,1 @@
+"""The shift-and-add target: weights as two orthogonal power-of-two bases."""
