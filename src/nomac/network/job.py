@@ -1,0 +1,97 @@
+"""The start and the end that both conversions share."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from nomac.errors import NomacError
+from nomac.network import readers
+from nomac.network.batches import Batch, batches_of, regroup
+from nomac.network.matrix import converted_layers
+from nomac.network.pretrained import context_length, is_causal, load_pretrained, source_of
+from nomac.network.sampling import sample_text
+from nomac.network.selection import select
+from nomac.network.surgery import return_weights, working_copy
+from nomac.record import Record
+from nomac.settings import Settings
+
+Model = nn.Module | str | os.PathLike[str]
+Data = Iterable[Any] | str | os.PathLike[str] | None
+
+# With `samples` unset, a loader over a whole training set is read only this far.
+MOST_BATCHES = 256
+_SAMPLED_TEXTS, _SAMPLED_LENGTH = 128, 128
+
+
+@dataclass
+class Job:
+    original: nn.Module  # in eval mode, and never changed
+    model: nn.Module  # the copy to convert
+    batches: list[Batch]
+    layers: list[str]
+    record: Record
+
+    def finish(self) -> nn.Module:
+        return_weights(self.model)
+        vars(self.model)["nomac"] = self.record
+        return self.model
+
+
+def start(
+    target: Literal["shift", "analog"],
+    model: Model,
+    data: Data,
+    settings: Settings,
+    need: Literal["none", "helps", "required"],
+    labelled: bool = False,
+) -> Job:
+    """Load and check everything, cheapest first. `need` says what to do about missing data."""
+    if isinstance(data, str | os.PathLike):
+        readers.check_path(Path(data))
+    if isinstance(model, str | os.PathLike):
+        model = load_pretrained(os.fspath(model))
+    if not isinstance(model, nn.Module):
+        raise NomacError(f"The model must be an nn.Module, a name or a folder, not {type(model).__name__}.")
+    if converted_layers(model):
+        raise NomacError("The model is already converted. Start from the float model.")
+    original, causal = working_copy(model), is_causal(model)
+
+    if settings.samples == 0:
+        data, causal = None, False
+    if data is None and need == "required" and not causal:
+        raise NomacError(
+            "This needs calibration data. Pass --data with a text file, a table or a folder of images; "
+            "from Python, pass batches of the model's inputs."
+        )
+    if isinstance(data, str | os.PathLike):
+        data = readers.read(Path(data), model, settings.samples, settings.seq_len, calibrating=True, labelled=labelled)
+    batches = []
+    if data is not None:
+        batches = list(islice(batches_of(data, original, settings.samples), None if settings.samples else MOST_BATCHES))
+
+    example = batches[0] if batches else None
+    if not batches and is_causal(model):
+        example = next(batches_of(torch.zeros(1, 2, dtype=torch.long), original))
+    layers, left = select(original, example, settings.include, settings.exclude, settings.include_head)
+
+    notes = []
+    if not batches and causal and need != "none":
+        length = context_length(model, settings.seq_len, _SAMPLED_LENGTH)
+        text = sample_text(original, settings.samples or _SAMPLED_TEXTS, length, settings.seed)
+        batches = regroup(list(batches_of(text, original)), 1024)
+        notes.append("Calibrated on text that the model sampled itself. Pass --data to use your own.")
+    record = Record(
+        target=target,
+        source=source_of(model),
+        settings=settings.model_dump(mode="json"),
+        samples=sum(map(len, batches)),
+        left_in_float=left,
+        notes=notes,
+    )
+    return Job(original, working_copy(original), batches, layers, record)

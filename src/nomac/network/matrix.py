@@ -1,0 +1,158 @@
+"""Any Linear, Conv1D or ConvNd seen as one matrix."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nomac.errors import NomacError
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution slides. `padding` is in `F.pad`'s order."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+    mode: str
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a layer's input becomes vectors for an [outputs, width] matrix, and the products its output.
+
+    A grouped convolution's rows fall into `groups` equal runs, and each run has vectors of its own.
+    """
+
+    outputs: int
+    width: int
+    groups: int = 1
+    window: Window | None = None
+
+    def unfold(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """The vectors, as [groups, tokens, width], and the shape that the tokens had."""
+        if (window := self.window) is None:
+            if x.shape[-1] != self.width:
+                raise NomacError(f"A layer with {self.width} inputs was given shape {tuple(x.shape)}.")
+            return x.reshape(1, -1, self.width), x.shape[:-1]
+        axes = len(window.size)
+        if x.shape[-axes - 1] * math.prod(window.size) != self.groups * self.width:
+            raise NomacError(f"A convolution was given the wrong number of channels in {tuple(x.shape)}.")
+        if any(window.padding):
+            x = F.pad(x, window.padding, window.mode)
+        channel = x.ndim - axes - 1
+        for axis, (size, stride, gap) in enumerate(zip(window.size, window.stride, window.dilation, strict=True)):
+            x = x.unfold(channel + 1 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
+        x = x.movedim(channel, -axes - 1)  # [batch, *positions, channels, *window]
+        shape = x.shape[: -axes - 1]
+        return x.reshape(-1, self.groups, self.width).transpose(0, 1), shape
+
+    def fold(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """[tokens, outputs] to the layer's output."""
+        y = y.view(*shape, self.outputs)
+        return y if self.window is None else y.movedim(-1, -len(self.window.size) - 1).contiguous()
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D, known by name so that plain models never import transformers."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+def is_matrix(module: nn.Module) -> bool:
+    """Whether the module computes W x + b and nothing else. A subclass with its own forward may not."""
+    kind = type(module)
+    if isinstance(module, _CONVOLUTIONS):
+        return any(kind.forward is c.forward and kind._conv_forward is c._conv_forward for c in _CONVOLUTIONS)  # type: ignore[attr-defined]
+    return kind.forward is nn.Linear.forward or _is_transposed(module)
+
+
+def weight_of(module: nn.Module) -> Tensor:
+    """The layer's weight as [outputs, width], in its own type. It is a view wherever it can be."""
+    weight = module.weight
+    assert isinstance(weight, Tensor)
+    return weight.detach().T if _is_transposed(module) else weight.detach().flatten(1)
+
+
+def bias_of(module: nn.Module) -> Tensor | None:
+    bias = module.bias
+    return bias.detach().to(torch.float32, copy=True) if isinstance(bias, Tensor) else None
+
+
+def geometry_of(module: nn.Module) -> Geometry:
+    if isinstance(module, MatrixLayer):
+        return module.geometry
+    outputs, width = weight_of(module).shape
+    if not isinstance(module, _CONVOLUTIONS):
+        return Geometry(outputs, width)
+    padding = tuple(module._reversed_padding_repeated_twice)
+    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+    window = Window(module.kernel_size, module.stride, module.dilation, padding, mode)
+    return Geometry(outputs, width, module.groups, window)
+
+
+@dataclass(frozen=True)
+class AbsentWeight:
+    """What a parent finds at a converted layer's `.weight`: its type and shape, but nothing to compute with."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    device: torch.device
+    requires_grad: bool = False
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        raise NomacError(
+            f"The model passes a converted layer's weight to {func.__name__} instead of calling the layer. "
+            "Convert it with data, so that nomac finds such layers, or exclude the layer."
+        )
+
+
+class MatrixLayer(nn.Module):
+    """A converted layer. It is called as its source was; subclasses supply the product."""
+
+    def __init__(self, source: nn.Module) -> None:
+        super().__init__()
+        # Parents read sizes and strides from their layers.
+        for key, value in vars(source).items():
+            if not key.startswith("_") and isinstance(value, int | str | tuple):
+                setattr(self, key, value)
+        self.geometry = geometry_of(source)
+        weight = source.weight
+        assert isinstance(weight, Tensor)
+        self.weight = AbsentWeight(weight.dtype, weight.shape, torch.device("cpu"))
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        """[groups, tokens, width] to [tokens, outputs], bias included, in contiguous fp32."""
+        raise NotImplementedError
+
+    def effective(self) -> tuple[Tensor, Tensor]:
+        """The float weight, as [outputs, width], and the bias that this layer stands for."""
+        raise NotImplementedError
+
+    def layout(self) -> dict[str, Any]:
+        """What, with the source layer and the state dict, rebuilds this layer."""
+        raise NotImplementedError
+
+    def forward(self, input: Tensor) -> Tensor:
+        vectors, shape = self.geometry.unfold(input)
+        return self.geometry.fold(self.multiply(vectors.float().contiguous()).to(input.dtype), shape)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `model.half()` changes the type that flows between layers. It must not round the chip's numbers.
+        probe = fn(torch.empty(0, dtype=self.weight.dtype))
+        if not probe.is_cpu:
+            raise NomacError(f"Converted layers run on the CPU, and cannot move to {probe.device}.")
+        self.weight = AbsentWeight(probe.dtype, self.weight.shape, probe.device)
+        return self
+
+
+def converted_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, MatrixLayer)}

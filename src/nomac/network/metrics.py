@@ -1,0 +1,108 @@
+"""How far a converted model's output is from the float model's, and from the right answers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nomac.errors import NomacError
+from nomac.network.batches import Batch, tensors_in
+
+# Takes the converted model's output, the float model's and the batch. Lower is better.
+Metric = Callable[[Any, Any, Batch], Any]
+
+
+def main_output(output: Any) -> Tensor:
+    """The logits, or else the first tensor that the model returns."""
+    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)
+    if isinstance(logits, Tensor):
+        return logits
+    if not (tensors := tensors_in(output)):
+        raise NomacError(f"The model returns {type(output).__name__}, with no tensor to compare.")
+    return tensors[0]
+
+
+def has_logits(output: Any) -> bool:
+    return isinstance(output, dict) and "logits" in output and output["logits"].shape[-1] > 1
+
+
+def positions(output: Any, batch: Batch) -> Tensor:
+    """The main output as fp32 [positions, features], without padding."""
+    tensor = torch.atleast_1d(main_output(output))
+    real = batch.unpadded(tensor.shape[:-1])
+    tensor = tensor.reshape(-1, tensor.shape[-1]).float()
+    return tensor if real is None else tensor[real]
+
+
+class _Divergence(torch.autograd.Function):
+    """The sum of KL(reference || output) over rows, a few rows at a time so that they stay in cache."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, reference: Tensor) -> Tensor:
+        total, rows = torch.zeros((), dtype=torch.float64), max(1, 2**18 // logits.shape[1])
+        ctx.gradient = torch.empty_like(logits) if ctx.needs_input_grad[0] else None
+        for start in range(0, len(logits), rows):
+            own, wanted = (x[start : start + rows].log_softmax(-1) for x in (logits, reference))
+            probability = wanted.exp()
+            total += (wanted.sub_(own).masked_fill_(probability == 0, 0).mul_(probability)).sum()
+            if ctx.gradient is not None:
+                torch.sub(own.exp_(), probability, out=ctx.gradient[start : start + rows])
+        return total.float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.gradient.mul_(gradient), None
+
+
+def kl(output: Any, reference: Any, batch: Batch) -> Tensor:
+    """The mean over positions of KL(float || converted), in nats."""
+    logits = positions(output, batch)
+    return _Divergence.apply(logits, positions(reference, batch)) / len(logits)
+
+
+def l2(output: Any, reference: Any, batch: Batch) -> Tensor:
+    """The mean over positions of the squared distance from the float model's output."""
+    return (positions(output, batch) - positions(reference, batch)).square().sum(-1).mean()
+
+
+def negative_snr(output: Any, reference: Any, batch: Batch) -> Tensor:
+    """Minus the output's signal-to-noise ratio, in dB."""
+    signal = positions(reference, batch).square().sum(-1).mean()
+    return 10 * torch.log10(l2(output, reference, batch).clamp(min=1e-30) / signal)
+
+
+def hits(output: Any, batch: Batch) -> Tensor:
+    """Whether each labelled position is classified correctly."""
+    if batch.labels is None:
+        raise NomacError("Accuracy needs labels: a label column, class folders, or 'labels' in each batch.")
+    guesses = main_output(output).argmax(-1).flatten()
+    if guesses.numel() != batch.labels.numel():
+        raise NomacError(f"A batch has {batch.labels.numel()} labels for {guesses.numel()} predictions.")
+    labels = batch.labels.flatten()
+    return (guesses == labels)[labels >= 0]
+
+
+def surprises(output: Any, batch: Batch) -> Tensor:
+    """Minus the log probability of each real token, given those before it."""
+    logits, tokens = main_output(output), batch.kwargs.get("input_ids")
+    if tokens is None or logits.shape[:-1] != tokens.shape:
+        raise NomacError("Perplexity needs a causal language model, and batches with input_ids.")
+    real = batch.kwargs.get("attention_mask", torch.ones_like(tokens)).bool()
+    scored = F.pad(real[:, 1:] & real[:, :-1], (0, 1)).flatten()
+    return F.cross_entropy(logits.flatten(0, 1).float(), tokens.roll(-1, 1).flatten(), reduction="none")[scored]
+
+
+METRICS: dict[str, Metric] = {
+    "kl": kl,
+    "l2": l2,
+    "snr": negative_snr,
+    "accuracy": lambda output, _, batch: 1 - hits(output, batch).float().mean(),
+    "perplexity": lambda output, _, batch: surprises(output, batch).mean(),
+}
+
+
+def choose_metric(metric: str | Metric | None, reference: Any) -> Metric:
+    """KL needs logits, and only a named output is known to be logits."""
+    return metric if callable(metric) else METRICS[metric or ("kl" if has_logits(reference) else "l2")]

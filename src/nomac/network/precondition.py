@@ -1,0 +1,163 @@
+"""The preconditioner: y = W x becomes y = (W T^-1) T (x - m) + W m, with T = B^k diag(g).
+
+m is the input's mean. The gains g even out the channels and carry random signs. B is one pass of butterflies
+over a row of even width n:
+
+    out[2i] = a[i] + a[i + n/2],    out[2i + 1] = a[i] - a[i + n/2].
+
+With n = 2^k, k passes are the Walsh-Hadamard transform. For any other even n, floor(log2 n) passes are still
+orthogonal, still only additions, and mix more than half the row into every output. That spreads the outliers
+which are the main source of error on both targets.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nomac.network.threads import threads
+
+Floats = NDArray[np.float32]
+
+
+class Preconditioner(nn.Module):
+    """T, from `inputs` channels to `width`, which is padded with zeros. Each of its parts may be absent."""
+
+    gain: Tensor | None
+    mean: Tensor | None
+
+    def __init__(self, inputs: int, width: int, scale: bool, centre: bool, hadamard: bool) -> None:
+        super().__init__()
+        self.inputs, self.width = inputs, width
+        self.passes = width.bit_length() - 1 if hadamard else 0
+        # Any gains and any mean give an exact identity, so two bytes each are enough.
+        self.register_buffer("gain", torch.ones(inputs, dtype=torch.bfloat16) if scale or hadamard else None)
+        self.register_buffer("mean", torch.zeros(inputs, dtype=torch.bfloat16) if centre else None)
+        self.parts = {"scale": scale, "centre": centre, "hadamard": hadamard}
+
+    @classmethod
+    def fit(
+        cls, inputs: int, width: int, scale: Tensor | None, mean: Tensor | None, hadamard: bool, seed: int
+    ) -> "Preconditioner":
+        """One that subtracts `mean` and divides by `scale`. Its signs come from `seed`."""
+        self = cls(inputs, width, scale is not None, mean is not None, hadamard)
+        gain = torch.ones(inputs) if scale is None else scale.log().mean().exp() / scale
+        if hadamard:
+            gain = gain * (torch.randint(2, (inputs,), generator=torch.Generator().manual_seed(seed)) * 2 - 1)
+        if self.gain is not None:
+            self.gain.copy_(gain)
+        if self.mean is not None and mean is not None:
+            self.mean.copy_(mean)
+        return self
+
+    def terms(self) -> tuple[Tensor, Tensor]:
+        """m and g in fp32, with 0 and 1 for absent parts."""
+        mean = torch.zeros(self.inputs) if self.mean is None else self.mean.float()
+        return mean, torch.ones(self.inputs) if self.gain is None else self.gain.float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """T (x - m), along the last axis."""
+        return _Apply.apply(x, self)
+
+    def weights(self, weight: Tensor) -> Tensor:
+        """W T^-1. B^k is 2^(k/2) times an orthogonal matrix, so its inverse is its transpose over 2^k."""
+        return self._mix(weight, None, 2.0**-self.passes / self.terms()[1])
+
+    def original_weights(self, weight: Tensor) -> Tensor:
+        """W T: the inverse of `weights`."""
+        rows = weight.reshape(-1, self.width).clone(memory_format=torch.contiguous_format)
+        _unmix_rows(rows.numpy(), self.passes, threads())
+        return (rows[:, : self.inputs] * self.terms()[1]).view(*weight.shape[:-1], self.inputs)
+
+    def gram(self, gram: Tensor) -> Tensor:
+        """T G T^T."""
+        gain = self.terms()[1]
+        return self._mix(self._mix(gram, None, gain).T, None, gain)
+
+    def _mix(self, x: Tensor, mean: Tensor | None, gain: Tensor) -> Tensor:
+        mean = torch.zeros(self.inputs) if mean is None else mean
+        rows = x.detach().reshape(-1, self.inputs).contiguous()
+        out = torch.empty(len(rows), self.width)
+        _mix_rows(rows.numpy(), mean.numpy(), gain.numpy(), self.passes, out.numpy(), threads())
+        return out.view(*x.shape[:-1], self.width)
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, preconditioner: Preconditioner) -> Tensor:
+        ctx.preconditioner = preconditioner
+        return preconditioner._mix(x, *preconditioner.terms())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.preconditioner.original_weights(gradient), None
+
+
+def balanced_scale(power: Tensor, weight: Tensor, exponent: float = 0.25) -> Tensor:
+    """(E[x^2] / mean W^2)^exponent for each channel.
+
+    At 1/4 it minimises |W S|^2 |S^-1 x|^2, to which noise on either factor is proportional. The floors keep a
+    dead channel or an empty column from getting an extreme scale.
+    """
+    return (floored(power) / floored(weight.square().mean(0))) ** exponent
+
+
+def floored(power: Tensor) -> Tensor:
+    return power + (1e-2 * power.median() + 1e-4 * power.mean() + 1e-20)
+
+
+@numba.njit(cache=True, fastmath=True, nogil=True)
+def mix_row(x: Floats, mean: Floats, gain: Floats, passes: int, row: Floats, spare: Floats) -> Floats:
+    """T (x - m). The result is in `row` or in `spare`, whichever is returned."""
+    row[len(x) :] = 0
+    for i in range(len(x)):
+        row[i] = (x[i] - mean[i]) * gain[i]
+    for _ in range(passes // 2):
+        _butterflies(row, spare)
+        _butterflies(spare, row)
+    if passes % 2:
+        _butterflies(row, spare)
+        return spare
+    return row
+
+
+@numba.njit(cache=True)
+def _butterflies(row: Floats, out: Floats) -> None:
+    half = np.uint64(len(row) // 2)
+    for i in range(half):
+        a, b = row[i], row[half + i]
+        out[i + i], out[i + i + np.uint64(1)] = a + b, a - b
+
+
+@numba.njit(cache=True, parallel=True)
+def _mix_rows(x: Floats, mean: Floats, gain: Floats, passes: int, out: Floats, parts: int) -> None:
+    for part in numba.prange(parts):
+        scratch = np.empty((2, out.shape[1]), np.float32)
+        for token in range(len(x) * part // parts, len(x) * (part + 1) // parts):
+            _copy(mix_row(x[token], mean, gain, passes, scratch[0], scratch[1]), out[token])
+
+
+@numba.njit(cache=True, parallel=True, fastmath=True)
+def _unmix_rows(rows: Floats, passes: int, parts: int) -> None:
+    """Multiply each row by B^k from the right, in place."""
+    half = rows.shape[1] // 2
+    for part in numba.prange(parts):
+        spare = np.empty(2 * half, np.float32)
+        upper = spare[half:]
+        for token in range(len(rows) * part // parts, len(rows) * (part + 1) // parts):
+            row = rows[token]
+            for _ in range(passes):
+                for i in range(half):
+                    a, b = row[2 * i], row[2 * i + 1]
+                    spare[i], upper[i] = a + b, a - b
+                _copy(spare, row)
+
+
+@numba.njit(cache=True, inline="always")
+def _copy(source: Floats, target: Floats) -> None:
+    # Numba's slice assignment is not vectorised.
+    for i in range(len(source)):
+        target[i] = source[i]

@@ -1,0 +1,54 @@
+"""Text files, tables and image folders as batches for a Hugging Face model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nomac.errors import NomacError
+from nomac.network.pretrained import context_length, is_causal, require_processor
+from nomac.network.readers.images import image_batches
+from nomac.network.readers.tables import SUFFIXES, read_table, row_batches
+from nomac.network.readers.text import read_text, window_batches
+
+# How many samples calibration takes unless told: about 16,000 tokens of each kind.
+_WINDOW_TOKENS, _ROWS, _IMAGES = 16_384, 512, 32
+
+
+def check_path(path: Path) -> None:
+    if not path.exists():
+        raise NomacError(f"There is no file or folder at {path}.")
+    if path.is_file() and not path.stat().st_size:
+        raise NomacError(f"{path} is empty.")
+
+
+def read(
+    path: Path,
+    model: Any,
+    samples: int | None,
+    seq_len: int | None,
+    *,
+    calibrating: bool,
+    labelled: bool,
+    labels: Path | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Batches of evenly spaced samples. With `samples` unset, evaluation gets them all.
+
+    `labelled` asks for the data's labels where it has some, and `labels` names a file of class names.
+    """
+    check_path(path)
+    processor = require_processor(model)
+    takes = model.main_input_name
+    if takes != ("pixel_values" if path.is_dir() else "input_ids"):
+        wanted = {"pixel_values": "a folder of images", "input_ids": "a text file or a table"}
+        raise NomacError(f"This model needs {wanted.get(takes, 'batches of tensors from Python')}, not {path}.")
+    if path.is_dir():
+        return image_batches(path, model, processor, samples or (_IMAGES if calibrating else None), labelled, labels)
+
+    length = context_length(model, seq_len, 512)
+    table = read_table(path) if path.suffix.lower() in SUFFIXES else None
+    if is_causal(model):
+        text = "\n\n".join(map("\n".join, table.texts)) if table else read_text(path)
+        samples = samples or (max(1, _WINDOW_TOKENS // length) if calibrating else None)
+        return window_batches(path, text, processor, samples, length)
+    samples = samples or (_ROWS if calibrating else None)
+    return row_batches(table or read_table(path), model, processor, samples, length, labelled, labels)

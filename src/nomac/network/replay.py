@@ -1,0 +1,188 @@
+"""Running a model one block at a time, with no knowledge of its architecture.
+
+A block is an element of an outermost ModuleList or Sequential. Stage k is what the model does after block
+k - 1 and up to the end of block k; the last stage is what follows the last block. To reach a stage the model
+is called as usual, while each finished block returns its remembered output at once. So masks, position
+tables and skip connections arrive by the model's own code.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from nomac.network.batches import Batch, tensors_in
+from nomac.network.matrix import geometry_of
+
+
+class _StageOver(BaseException):
+    """Unwinds the model's forward. It is no Exception, which the model might catch."""
+
+
+class Replay:
+    """A model and its batches, paused before a stage.
+
+    `stages[k]` lists stage k's layers in the order of their calls. Layers that read the same tensor, as
+    q, k and v do, are listed together. `prepare` is told each batch's index before the batch runs.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: list[Batch],
+        layers: list[str],
+        prepare: Callable[[int], None] = lambda index: None,
+    ) -> None:
+        self.model, self.prepare = model, prepare
+        example = batches[0].brief()
+        self._blocks = list(_find_blocks(model))
+        self._start([example])
+        calls, expected = self._trace(layers)
+        counts = Counter(name for name, tensor in calls if tensor is None)
+        self._blocks = [name for name, count in counts.items() if count == 1]
+
+        # Most models need only the latest output of each list of blocks. Some need all, and some blocks have
+        # effects that remembering their outputs would lose. One trial run tells which.
+        for self._forget in (True, False):  # noqa: B020
+            if self._reproduces(example, expected):
+                break
+        else:
+            self._blocks = []
+        self.stages = self._plan(calls, layers)
+        self._start(batches)
+
+    def __iter__(self) -> Iterator[list[list[str]]]:
+        """Each stage that has layers. A stage that the caller does not `advance` over is advanced over here."""
+        last = max(index for index, stage in enumerate(self.stages) if stage)
+        for index, stage in enumerate(self.stages[: last + 1]):
+            if stage:
+                yield stage
+            if self._position == index < last:
+                self.advance()
+
+    def __len__(self) -> int:
+        return sum(map(bool, self.stages))
+
+    def rehearse(self) -> None:
+        """Run this stage on every batch, for the hooks that watch it."""
+        for index in range(len(self.batches)):
+            self._run(index, whole=False)
+
+    def advance(self) -> None:
+        """Run this stage on every batch, and move to the next."""
+        for index, outputs in enumerate(self._outputs):
+            result = self._run(index, whole=False)
+            if isinstance(result, _StageOver):
+                block = self._blocks[self._position]
+                for name in outputs:
+                    if self._forget and name.rpartition(".")[0] == block.rpartition(".")[0]:
+                        outputs[name] = tree_map_only(Tensor, _forgotten, outputs[name])
+                outputs[block] = result.args[0]
+        self._position += 1
+
+    def finish(self) -> Iterator[Any]:
+        """The model's output for each batch, computed from this stage on."""
+        return (self._run(index, whole=True) for index in range(len(self.batches)))
+
+    def _start(self, batches: list[Batch]) -> None:
+        self.batches, self.batch, self._position = batches, batches[0], 0
+        self._outputs: list[dict[str, Any]] = [{} for _ in batches]
+
+    @torch.no_grad()
+    def _run(self, index: int, whole: bool) -> Any:
+        def stop(block: nn.Module, args: tuple, output: Any) -> None:
+            raise _StageOver(output)
+
+        self.batch = self.batches[index]
+        self.prepare(index)
+        with ExitStack() as undo:
+            for name, output in self._outputs[index].items():
+                block = self.model.get_submodule(name)
+                if own := vars(block).get("forward"):
+                    undo.callback(setattr, block, "forward", own)
+                else:
+                    undo.callback(delattr, block, "forward")
+                vars(block)["forward"] = partial(_remembered, output)
+            if not whole and self._position < len(self._blocks):
+                block = self.model.get_submodule(self._blocks[self._position])
+                undo.enter_context(block.register_forward_hook(stop))
+            try:
+                return self.batch.run(self.model)
+            except _StageOver as over:
+                return over.with_traceback(None)
+
+    def _trace(self, layers: list[str]) -> tuple[list[tuple[str, Tensor | None]], Any]:
+        """In order, each layer's call with its input and each block's end; then the model's output."""
+        calls: list[tuple[str, Tensor | None]] = []
+        with ExitStack() as hooks:
+            for name in layers:
+                hooks.enter_context(watch(self.model, name, lambda x, name=name: calls.append((name, x))))
+            for name in self._blocks:
+                block = self.model.get_submodule(name)
+                hooks.enter_context(block.register_forward_hook(lambda *_, n=name: calls.append((n, None))))
+            return calls, self._run(0, whole=True)
+
+    def _reproduces(self, example: Batch, expected: Any) -> bool:
+        self._start([example])
+        with suppress(Exception):
+            for _ in self._blocks:
+                self.advance()
+            found = tensors_in(self._run(0, whole=True))[0]
+            return torch.allclose(found, tensors_in(expected)[0], rtol=1e-4, atol=1e-6)
+        return False
+
+    def _plan(self, calls: list[tuple[str, Tensor | None]], layers: list[str]) -> list[list[list[str]]]:
+        stage, reads = 0, defaultdict(list)
+        for name, tensor in calls:
+            if tensor is not None:
+                reads[name].append((stage, id(tensor)))
+            elif name in self._blocks:
+                stage += 1
+        if any(read[0][0] != read[-1][0] for read in reads.values()):
+            self._blocks = []  # A layer that serves two stages must see the inputs of both.
+            return self._plan(calls, layers)
+
+        sharing = defaultdict(list)
+        for name, read in reads.items():
+            shape = geometry_of(self.model.get_submodule(name))
+            sharing[tuple(read), shape.width, shape.groups, shape.window].append(name)
+        stages: list[list[list[str]]] = [[] for _ in range(len(self._blocks) + 1)]
+        for (read, *_), names in sharing.items():
+            stages[read[0][0]].append(names)
+        for name in layers:
+            if name not in reads:  # Other batches may reach it, as with an expert.
+                inside = (k for k, block in enumerate(self._blocks) if f"{name}.".startswith(f"{block}."))
+                stages[next(inside, -1)].append([name])
+        return stages
+
+
+def watch(model: nn.Module, name: str, observe: Callable[..., None]) -> torch.utils.hooks.RemovableHandle:
+    """Show `observe` the input of each call of a layer. The handle is a context manager."""
+    return model.get_submodule(name).register_forward_pre_hook(
+        lambda _, args, kwargs: observe(*args, *kwargs.values()), with_kwargs=True
+    )
+
+
+def _find_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    children = [name for name, child in module.named_children() if next(child.buffers(), None) is not None
+                or next(child.parameters(), None) is not None]  # fmt: skip
+    for name in children:
+        if isinstance(module, nn.ModuleList | nn.Sequential) and len(children) > 1:
+            yield prefix + name
+        else:
+            yield from _find_blocks(module.get_submodule(name), f"{prefix}{name}.")
+
+
+def _forgotten(tensor: Tensor) -> Tensor:
+    """Takes no memory, and spoils whatever is computed from it."""
+    return tensor.new_full((), torch.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
+
+
+def _remembered(output: Any, *args: Any, **kwargs: Any) -> Any:
+    # A copy, as the model may go on to change it in place.
+    return tree_map_only(Tensor, lambda tensor: tensor.clone() if any(tensor.stride()) else tensor, output)

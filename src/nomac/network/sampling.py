@@ -1,0 +1,45 @@
+"""Calibration text that a causal language model writes itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nomac.errors import NomacError
+from nomac.network.matmul import QuickProducts
+from nomac.progress import track
+
+# Decoding is bound by reading the weights, so wide batches are nearly free; this bounds their cache.
+_TOKENS_AT_ONCE = 16_384
+
+
+def sample_text(model: Any, samples: int, length: int, seed: int) -> Tensor:
+    """[samples, length] tokens drawn from the model's own distribution, from its start-of-text token."""
+    from transformers import GenerationConfig
+
+    config = model.config.get_text_config()
+    special = [getattr(config, key, None) for key in ("bos_token_id", "eos_token_id")]
+    start = next((t for t in special if isinstance(t, int) and t < config.vocab_size), 0)
+    generator = torch.Generator().manual_seed(seed)
+    sizes = [len(part) for part in torch.arange(samples).split(max(1, _TOKENS_AT_ONCE // length))]
+    ticks = track(range(len(sizes) * (length - 1)), "Sampling text")
+
+    def draw(tokens: Tensor, scores: Tensor) -> Tensor:
+        # One uniform number a row; torch.multinomial would draw one for each word of the vocabulary.
+        next(ticks)
+        totals = scores.softmax(-1).cumsum_(-1)
+        if not totals[:, -1].isfinite().all():
+            raise NomacError("The model's output has NaN or infinity, so it cannot sample its own text.")
+        chosen = torch.searchsorted(totals, torch.rand(len(scores), 1, generator=generator) * totals[:, -1:])
+        return scores.scatter_(1, chosen, torch.inf)
+
+    # The model's own settings, such as a repetition penalty or a stop token, would bias or cut the text.
+    own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=length - 1)
+    try:
+        with QuickProducts():
+            prompts = (torch.full((size, 1), start) for size in sizes)
+            texts = [model.generate(p, attention_mask=torch.ones_like(p), logits_processor=[draw]) for p in prompts]
+    finally:
+        model.generation_config = own
+    next(ticks, None)
+    return torch.cat(texts)

@@ -1,0 +1,150 @@
+"""Running statistics of a layer's input vectors. Their size does not depend on the amount of data."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nomac.errors import NomacError
+from nomac.network.matmul import product
+from nomac.network.matrix import geometry_of
+from nomac.network.replay import Replay, watch
+
+Observer = Callable[[Tensor], None]
+
+
+@contextmanager
+def observing(replay: Replay, observers: Mapping[str, Observer]) -> Iterator[None]:
+    """Give each named layer's observer its vectors, as fp32 [groups, tokens, width], without padding."""
+
+    def show(name: str, x: Tensor) -> None:
+        vectors, shape = geometry_of(replay.model.get_submodule(name)).unfold(x)
+        if (real := replay.batch.unpadded(shape)) is not None:
+            vectors = vectors[:, real]
+        vectors = vectors.float().contiguous()
+        if not vectors.sum().isfinite():
+            raise NomacError(f"The input of layer {name!r} has NaN or infinity on the calibration data.")
+        if vectors.numel():
+            observers[name](vectors)
+
+    with ExitStack() as hooks:
+        for name in observers:
+            hooks.enter_context(watch(replay.model, name, partial(show, name)))
+        yield
+
+
+class Moments:
+    """Each channel's mean, mean square and largest magnitude; with `gram`, E[x x^T] too."""
+
+    _PANEL = 256
+
+    def __init__(self, width: int, gram: bool = False) -> None:
+        self.count = 0
+        self._sums = np.zeros((3, width))
+        self._gram = torch.zeros(width, width) if gram else None
+
+    def __call__(self, vectors: Tensor) -> None:
+        x = vectors.flatten(0, -2)
+        self.count += len(x)
+        _add_channels(x.numpy(), self._sums)
+        if self._gram is not None:
+            # The lower triangle only, a panel of rows at a time.
+            channels = x.T.contiguous()
+            for start in range(0, len(channels), self._PANEL):
+                end = start + self._PANEL
+                self._gram[start:end, :end] += product(channels[start:end], channels[:end])
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.from_numpy(self._sums[0] / self.count).float()
+
+    @property
+    def power(self) -> Tensor:
+        return torch.from_numpy(self._sums[1] / self.count).float()
+
+    @property
+    def variance(self) -> Tensor:
+        mean, power = self._sums[:2] / self.count
+        return torch.from_numpy(power - mean**2).float().clamp(min=0)
+
+    @property
+    def absmax(self) -> Tensor:
+        return torch.from_numpy(self._sums[2]).float()
+
+    @property
+    def gram(self) -> Tensor:
+        assert self._gram is not None
+        return self._gram.tril().add_(self._gram.tril(-1).T).div_(self.count)
+
+
+@numba.njit(cache=True, fastmath=True)
+def _add_channels(x: NDArray[np.float32], sums: NDArray[np.float64]) -> None:
+    total, squares, largest = sums[0], sums[1], sums[2]
+    for token in range(len(x)):
+        row = x[token]
+        for channel in range(len(row)):
+            value = np.float64(row[channel])
+            total[channel] += value
+            squares[channel] += value * value
+            largest[channel] = max(largest[channel], abs(value))
+
+
+class Magnitudes:
+    """A histogram of |x| with 128 bins an octave: the bin is the top half of the float's bits."""
+
+    # Upper edges, up to the largest finite float.
+    EDGES = ((np.arange(0x7F80, dtype=np.uint32) << 16) | 0xFFFF).view(np.float32).astype(np.float64)
+
+    def __init__(self) -> None:
+        self.counts = np.zeros(len(self.EDGES), np.int64)
+        self.largest = 0.0
+
+    def __call__(self, vectors: Tensor) -> None:
+        x = vectors.flatten(0, -2).numpy()
+        largest = np.uint32(_add_magnitudes(x.view(np.uint32), self.counts))
+        self.largest = max(self.largest, float(largest.view(np.float32)))
+
+    def quantile(self, share: float) -> float:
+        totals = self.counts.cumsum()
+        return min(self.largest, float(self.EDGES[np.searchsorted(totals, share * totals[-1])]))
+
+    def best_range(self, noise: float) -> float:
+        """The range a with the least E[(|x| - a)+^2] + (noise a)^2: clipping against noise that grows with a."""
+        counts, edges = self.counts[self.counts > 0], self.EDGES[self.counts > 0]
+        above, first, second = ((counts * edges**power)[::-1].cumsum()[::-1] for power in range(3))
+        clipping = second - 2 * edges * first + edges**2 * above
+        return min(self.largest, float(edges[np.argmin(clipping + above[0] * (noise * edges) ** 2)]))
+
+
+@numba.njit(cache=True)
+def _add_magnitudes(bits: NDArray[np.uint32], counts: NDArray[np.int64]) -> int:
+    largest = 0
+    for token in range(len(bits)):
+        for word in bits[token]:
+            magnitude = word & 0x7FFFFFFF
+            counts[min(magnitude >> 16, len(counts) - 1)] += 1
+            largest = max(largest, magnitude)
+    return largest
+
+
+class Reservoir:
+    """A uniform sample of at most `size` tokens, as [groups, tokens, width]."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size = size
+        self.vectors = torch.empty(0)
+        self._keys = torch.empty(0)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __call__(self, vectors: Tensor) -> None:
+        held = len(self._keys)
+        keys = torch.cat([self._keys, torch.rand(vectors.shape[1], generator=self._generator)])
+        kept = keys.topk(min(self.size, len(keys))).indices.sort().values
+        fresh = vectors[:, kept[kept >= held] - held]
+        self.vectors = torch.cat([self.vectors[:, kept[kept < held]], fresh], 1) if held else fresh
+        self._keys = keys[kept]

@@ -1,0 +1,17 @@
+"""Progress bars with the time left. They go to standard error, and only when that is a terminal."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+console = Console(stderr=True)
+
+
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    if not console.is_terminal:
+        return iter(items)
+    return iter(progress.track(items, description, total, console=console, transient=True))

@@ -1,0 +1,30 @@
+"""What a converted model remembers of its conversion. It is kept at `model.nomac`, and saved with it."""
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from nomac.errors import NomacError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    target: Literal["shift", "analog"]
+    source: str | None  # the float model's name or folder
+    settings: dict[str, Any]
+    samples: int  # how many it was calibrated on
+    left_in_float: dict[str, str]  # each matrix's name, and why
+    notes: list[str] = []  # what the user should know before trusting the result
+    totals: dict[str, Any] = {}  # figures of the whole model
+    layers: dict[str, dict[str, Any]] = {}  # figures of each converted layer
+
+
+def record_of(model: "nn.Module") -> Record:
+    record = getattr(model, "nomac", None)
+    if not isinstance(record, Record):
+        raise NomacError("This model is not converted. Pass the result of nomac.quantize, calibrate or load.")
+    return record
