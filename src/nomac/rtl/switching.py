@@ -1,0 +1,147 @@
+"""A core's netlist at work: a gate-level simulation with the library's delays, which counts every edge."""
+
+from dataclasses import dataclass
+from itertools import product
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nomac.rtl.core import CoreShape
+from nomac.rtl.liberty import Library, is_clock_gate
+from nomac.rtl.memory import hex_lines, lane_terms
+from nomac.rtl.programs import icarus, yosys
+from nomac.rtl.synthesis import Gate, Net
+from nomac.rtl.timing import EDGES, Timing
+from nomac.rtl.verilog import render
+
+TILES = 8
+TOKENS = 32  # the cycles for which weights stay
+_LATENCY = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each tile of weights meets each of its tokens."""
+
+    weights: NDArray[np.int64]  # [tiles, sums, lanes]
+    activations: NDArray[np.int64]  # [tiles, tokens, lanes]
+
+    @classmethod
+    def sample(cls, weights: NDArray[np.int64], x: NDArray[np.integer], lanes: int) -> "Workload":
+        """Tiles down the diagonal of `weights` [rows, width, sums], with tokens of `x` [tokens, width]."""
+        rows, width, _ = weights.shape
+        tiles = np.arange(TILES)[:, None]
+        inputs = (tiles * width // TILES // lanes * lanes + np.arange(lanes)) % width
+        activations = x[np.arange(TOKENS) % len(x)][:, inputs].astype(np.int64)
+        return cls(weights[tiles * rows // TILES, inputs].swapaxes(1, 2), activations.swapaxes(0, 1))
+
+
+def edges_per_cycle(timing: Timing, shape: CoreShape, workload: Workload) -> dict[Net, float]:
+    """Simulate the netlist of `Core(shape)`, check its sums, and say how often each net switched."""
+    netlist, library = timing.netlist, timing.library
+    unsigned = workload.activations + 2 ** (shape.operand_bits - 1)
+    stimulus = _stimulus(shape, workload.weights, unsigned)
+    driven = [net for port in stimulus[0] for net in netlist.ports[port]]
+    words = [
+        _join([(value, len(netlist.ports[port])) for port, value in cycle.items()]) for cycle in stimulus
+    ]
+    outputs = [net for gate in netlist.gates for net in gate.outputs.values()]
+    nets = [*netlist.ports["clk"], *driven, *outputs]
+    bench = render(
+        "switching.v",
+        nets=nets,
+        clock=netlist.ports["clk"][0],
+        driven=driven,
+        delays=[(net, *(round(1e3 * fmean(timing.delays[net, e] or [0])) for e in EDGES)) for net in outputs],
+        instances=[_instance(gate, library) for gate in netlist.gates],
+        totals=[_name(net) for net in netlist.ports["totals"]],
+        cycles=len(words),
+        warm_up=_LATENCY,
+        half_period=round(2e3 * timing.period),  # energy does not depend on it, once all has settled
+    )
+    files = {"bench.v": bench, "cells.v": _models(timing), "stimulus.hex": hex_lines(words, len(driven))}
+    report = [int(line, 16) for line in icarus(files, "report.txt").split()]
+    _check(report[_LATENCY : len(words)], shape, workload.weights, unsigned)
+    edges = report[len(words) :]
+    return {net: edges[int(net)] / (len(words) - _LATENCY) for net in nets}
+
+
+def _stimulus(
+    shape: CoreShape, weights: NDArray[np.int64], unsigned: NDArray[np.int64]
+) -> list[dict[str, int]]:
+    """The value of each input port in each cycle. The accumulator starts again with each tile."""
+    tiles, tokens, _ = unsigned.shape
+    recoding = shape.recoding
+    controls = [
+        _join([(recoding.control(w), recoding.control_bits) for w in tile.ravel().tolist()])
+        for tile in weights
+    ]
+    cycles = []
+    for cycle in range(tiles * tokens + _LATENCY):
+        tile, token = divmod(cycle % (tiles * tokens), tokens)
+        cycles.append(
+            {
+                "operands": _join(
+                    [(operand, shape.operand_bits) for operand in unsigned[tile, token].tolist()]
+                ),
+                "controls": controls[tile],
+                "advance": 1,
+                "load": int(token == 0),
+                "accumulate": int(cycle >= _LATENCY),
+                "keep": int(token != _LATENCY),
+            }
+        )
+    return cycles
+
+
+def _check(
+    totals: list[int], shape: CoreShape, weights: NDArray[np.int64], unsigned: NDArray[np.int64]
+) -> None:
+    """A netlist that computed something else would switch differently too."""
+    terms = lane_terms(shape, weights[:, None], unsigned[:, :, None])
+    expected = terms.sum(-1).cumsum(1).reshape(-1, shape.sums) % 2**shape.sum_bits
+    found = [[sum(halves) % 2**shape.sum_bits for halves in shape.totals.from_bits(word)] for word in totals]
+    if found != expected.tolist():
+        raise RuntimeError("The mapped netlist does not compute the core's sums.")
+
+
+def _join(fields: list[tuple[int, int]]) -> int:
+    """(value, bits) fields as one number, the first lowest."""
+    word = 0
+    for value, bits in reversed(fields):
+        word = word << bits | value
+    return word
+
+
+def _name(net: Net) -> str:
+    return f"n{net}" if isinstance(net, int) else f"1'b{net}"
+
+
+def _instance(gate: Gate, library: Library) -> tuple[str, str]:
+    """The module and the connections of one gate."""
+    kind, cell = gate.kind, library.cells[gate.kind]
+    pins = {pin: _name(net) for pin, net in gate.inputs.items()} | {
+        p: f"i{net}" for p, net in gate.outputs.items()
+    }
+    if is_clock_gate(cell):
+        # Libraries describe these with state tables, which Yosys does not read.
+        roles = product(pins, ("clock", "enable", "out"))
+        kind = "clock_gate"
+        pins = {
+            role: pins[pin] for pin, role in roles if cell.pins[pin].get(f"clock_gate_{role}_pin") == "true"
+        }
+    return kind, ", ".join(f".{pin}({net})" for pin, net in pins.items())
+
+
+def _models(timing: Timing) -> str:
+    """Verilog for the cells in use, from their Liberty functions."""
+    used = {gate.kind for gate in timing.netlist.gates}
+    commands = [
+        "read_liberty -ignore_miss_func -ignore_miss_dir -ignore_miss_data_latch -ignore_buses cells.lib",
+        f"select {' '.join(kind for kind in sorted(used) if not is_clock_gate(timing.library.cells[kind]))}",
+        "opt",
+        "setundef -zero -init",
+        "write_verilog -noattr -selected cells.v",
+    ]
+    return yosys(commands, {"cells.lib": timing.library.text}, "cells.v")
