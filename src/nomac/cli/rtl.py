@@ -1,0 +1,169 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from nomac.cli.options import Json, Output, show
+from nomac.errors import NomacError
+
+if TYPE_CHECKING:
+    from nomac.rtl.compare import Activity
+    from nomac.rtl.design import Design
+    from nomac.shift.format import Format
+
+_FILES = {"engine.v", "core.v", "design.json"}
+_LATTICES = {2: "wide2", 3: "pot3", 4: "sum4"}
+_COLUMNS = {
+    "gates": ("gates", ",d"),
+    "registers": ("registers", ",d"),
+    "depth": ("depth", "d"),
+    "delay_ns": ("delay, ns", ".2f"),
+    "area": ("area", ",.0f"),
+    "femtojoules_per_op": ("fJ/op", ",.1f"),
+    "tops_per_watt": ("TOPS/W", ".2f"),
+}
+
+
+def rtl(
+    output: Output,
+    bits: Annotated[Literal[2, 3, 4] | None, Option(help="Bits of a weight's code.  [default: 3]")] = None,
+    bases: Annotated[Literal[1, 2] | None, Option(help="How many bases.  [default: 2]")] = None,
+    lattice: Annotated[
+        str | None, Option(help="pot2, wide2, pot3, pot4 or sum4. By default joint's.")
+    ] = None,
+    group_scales: Annotated[
+        bool, Option("--group-scales", help="Add a scale stage, for geo and ref.")
+    ] = False,
+    act_bits: Annotated[int | None, Option(help="Bits of an activation.  [default: 8]")] = None,
+    lanes: Annotated[int, Option(help="Weights a cycle: a multiple of 32.")] = 32,
+    tokens: Annotated[int, Option(help="Tokens that share each decoded word of weights.")] = 8,
+    width: Annotated[int, Option(help="The most inputs in a row.")] = 4096,
+    hadamard: Annotated[bool, Option(help="Put the Hadamard stage before the buffer.")] = True,
+    liberty: Annotated[Path | None, Option(help="A cell library, for delay, area and energy.")] = None,
+    model: Annotated[
+        Path | None, Option(help="A folder from quantize: take a layer's format and weights.")
+    ] = None,
+    layer: Annotated[str | None, Option(help="That layer's name. By default the middle one.")] = None,
+    data: Annotated[
+        Path | None, Option(help="Inputs for --model, which give the layer's activations.")
+    ] = None,
+    compare: Annotated[bool, Option(help="Synthesize the core, and multipliers beside it.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Write a shift-and-add engine as Verilog, and cost its core against multipliers."""
+    from nomac.files import check_folder, new_folder
+    from nomac.rtl import compare as comparison
+    from nomac.rtl.core import Core
+    from nomac.rtl.design import Design
+    from nomac.rtl.engine import Engine
+    from nomac.rtl.liberty import Library
+    from nomac.rtl.programs import NO_ICARUS, has_icarus
+    from nomac.rtl.verilog import to_verilog
+    from nomac.rtl.weights import ShiftWeights
+
+    if (model is None) != (data is None) or (layer and not model):
+        raise NomacError("--model and --data go together, and --layer needs both.")
+    if model and (group_scales or (bits, bases, lattice, act_bits) != (None,) * 4):
+        raise NomacError("With --model the layer gives the bits, bases, lattice, scales and activation bits.")
+    if liberty and not compare:
+        raise NomacError("--liberty is for the comparison, which --no-compare leaves out.")
+    check_folder(output, _owned)
+    library = Library(liberty) if liberty else None
+
+    weights, activity = ShiftWeights(_format(bits, bases, lattice), group_scales), None
+    source = "seeded Gaussian weights and activations. Pass --model and --data for a real layer's"
+    if model and data:
+        layer, act_bits, activity = _real_layer(model, layer, data)
+        weights, source = ShiftWeights.of(activity[0]), f"the weights and activations of {layer}"
+    design = Design(weights, 8 if act_bits is None else act_bits, lanes, tokens, width, hadamard)
+    if library and has_icarus():
+        activity, note = activity or _gaussian(design), f"Energy is from {source}."
+    else:
+        activity, note = None, NO_ICARUS if library else "Pass --liberty for delay, area and energy."
+
+    costs = comparison.compare(design, library, activity) if compare else {}
+    result = design.summary | {
+        "library": library.name if library else None,
+        "note": note,
+        "cores": {name: asdict(cost) for name, cost in costs.items()},
+    }
+    with new_folder(output, _owned) as folder:
+        (folder / "engine.v").write_text(to_verilog(Engine(design)))
+        (folder / "core.v").write_text(to_verilog(Core(design.core), "nomac_core"))
+        (folder / "design.json").write_text(json.dumps(result, indent=1))
+    table = f"{_table(result)}{note}\n" if costs else ""
+    show(result, f"{table}Wrote the engine ({weights.name}) to {output}.", as_json)
+
+
+def _owned(folder: Path) -> set[str]:
+    return _FILES if all((folder / name).is_file() for name in _FILES) else set()
+
+
+def _format(bits: int | None, bases: int | None, lattice: str | None) -> "Format":
+    from nomac.shift.format import LATTICES, Format
+
+    if lattice is not None and lattice not in LATTICES:
+        raise NomacError(f"There is no lattice {lattice!r}. Choose from {', '.join(LATTICES)}.")
+    format = Format(lattice or _LATTICES[bits or 3], bases or 2)
+    if bits and bits != format.bits:
+        raise NomacError(f"The lattice {lattice} has {format.bits} bits, not {bits}.")
+    return format
+
+
+def _gaussian(design: "Design") -> "Activity":
+    """What a layer's weights and inputs come close to after the Hadamard step."""
+    import torch
+
+    from nomac.rtl.switching import TILES, TOKENS
+    from nomac.shift.format import activation_limit
+    from nomac.shift.joint import Solver
+
+    width, generator = TILES * design.lanes, torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(rows, width, generator=generator) for rows in (TILES, TOKENS))
+    matrix = Solver(width).solve(weight, design.weights.format, design.weights.grouped)  # type: ignore[union-attr]
+    return matrix, (
+        x / x.abs().amax(1, keepdim=True) * activation_limit(design.act_bits)
+    ).round().long().numpy()
+
+
+def _real_layer(folder: Path, name: str | None, data: Path) -> tuple[str, int, "Activity"]:
+    """The layer's name, its activations' bits, and its weights with its inputs on one sample of `data`."""
+    import nomac
+    from nomac.network import readers
+    from nomac.network.matrix import converted_layers
+    from nomac.shift.layer import ShiftLayer
+
+    readers.check_path(data)
+    model = nomac.load(folder)
+    layers = {key: layer for key, layer in converted_layers(model).items() if isinstance(layer, ShiftLayer)}
+    if not layers:
+        raise NomacError(f"{folder} has no shift-and-add layers. Make one with nomac quantize.")
+    name = name or list(layers)[len(layers) // 2]
+    if name not in layers:
+        raise NomacError(f"{folder} has no converted layer {name!r}. Its first is {next(iter(layers))}.")
+    layer, inputs = layers[name], []
+    layer.register_forward_pre_hook(lambda _, args: inputs.append(layer.integers(args[0])))
+    next(iter(readers.read(data, model, 1, None, calibrating=True, labelled=False))).run(model)
+    if not inputs:
+        raise NomacError(f"The first sample of {data} does not reach {name}. Choose another with --layer.")
+    return name, layer.act_bits, (layer.matrix, inputs[0])
+
+
+def _table(result: dict[str, Any]) -> str:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    cores = result["cores"]
+    keys = [key for key in _COLUMNS if cores[result["name"]][key] is not None]
+    title = f"core of {result['lanes']} lanes, {result['act_bits']}-bit activations"
+    table = Table(
+        title, *(Column(_COLUMNS[key][0], justify="right") for key in keys), box=None, pad_edge=False
+    )
+    for name, cost in cores.items():
+        table.add_row(name, *(format(cost[key], _COLUMNS[key][1]) for key in keys))
+    console = Console(width=200, color_system=None)
+    with console.capture() as capture:
+        console.print(table)
+    return capture.get()
