@@ -1,0 +1,30 @@
+"""Fit a trained network, without retraining, to hardware with no digital multipliers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nomac.analog.convert import calibrate, configure
+    from nomac.checkpoint import load, save
+    from nomac.errors import NomacError
+    from nomac.evaluation import evaluate
+    from nomac.shift.convert import quantize
+
+__all__ = ["NomacError", "calibrate", "configure", "evaluate", "load", "quantize", "save"]
+
+# Imported on first use, so that `nomac --help` does not wait for torch.
+_HOMES = {
+    "NomacError": "errors",
+    "calibrate": "analog.convert",
+    "configure": "analog.convert",
+    "evaluate": "evaluation",
+    "load": "checkpoint",
+    "quantize": "shift.convert",
+    "save": "checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nomac' has no attribute {name!r}")
+    return getattr(import_module(f"nomac.{_HOMES[name]}"), name)

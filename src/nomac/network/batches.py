@@ -55,6 +55,20 @@ class Batch:
         return None
 
 
+@dataclass(frozen=True)
+class Counted:
+    """Items that are made as they are read, with their number known ahead for a progress bar."""
+
+    items: Iterator[Any]
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+    def __len__(self) -> int:
+        return self.count
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
@@ -80,7 +94,9 @@ def batches_of(data: Iterable[Any], model: nn.Module, samples: int | None = None
 
 
 def _as_batch(item: Any, model: nn.Module) -> Batch:
-    item = tree_map_only(Tensor, lambda t: t.detach().cpu(), dict(item) if isinstance(item, Mapping) else item)
+    item = tree_map_only(
+        Tensor, lambda t: t.detach().cpu(), dict(item) if isinstance(item, Mapping) else item
+    )
     if not tensors_in(item):
         raise NomacError(
             f"A batch must be a tensor, a tuple of arguments or a dict of keywords, not {type(item).__name__} "
@@ -118,3 +134,23 @@ def regroup(batches: list[Batch], tokens: int) -> list[Batch]:
         size = max(1, tokens // ids.shape[-1]) if isinstance(ids, torch.Tensor) else len(batch)
         pieces += [batch.take(slice(start, start + size)) for start in range(0, len(batch), size)]
     return pieces
+
+
+def spread(batches: list[Batch], positions: int) -> list[Batch]:
+    """Evenly spaced batches with about so many tokens in all. A sample that is not text counts as 128 tokens."""
+    total = sum(b.kwargs["input_ids"].numel() if "input_ids" in b.kwargs else 128 * len(b) for b in batches)
+    count = min(len(batches), max(1, round(len(batches) * positions / total)))
+    return [batches[(2 * index + 1) * len(batches) // (2 * count)] for index in range(count)]
+
+
+def hold_back(batches: list[Batch], most: int = 4) -> tuple[list[Batch], list[Batch]]:
+    """Batches to fit on, and up to `most` evenly spaced ones to check the fit on. A lone sample serves both."""
+    if len(batches) == 1:
+        split = max(1, len(batches[0]) * 3 // 4)
+        held = batches[0].take(slice(split, None)) if split < len(batches[0]) else batches[0]
+        return [batches[0].take(slice(split))], [held]
+    count = min(most, max(1, len(batches) // 6))
+    chosen = {(2 * index + 1) * len(batches) // (2 * count) for index in range(count)}
+    return [batch for index, batch in enumerate(batches) if index not in chosen], [
+        batches[i] for i in sorted(chosen)
+    ]

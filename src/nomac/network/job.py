@@ -17,7 +17,7 @@ from nomac.network.matrix import converted_layers
 from nomac.network.pretrained import context_length, is_causal, load_pretrained, source_of
 from nomac.network.sampling import sample_text
 from nomac.network.selection import select
-from nomac.network.surgery import return_weights, working_copy
+from nomac.network.surgery import mark_converted, return_weights, working_copy
 from nomac.record import Record
 from nomac.settings import Settings
 
@@ -34,13 +34,17 @@ class Job:
     original: nn.Module  # in eval mode, and never changed
     model: nn.Module  # the copy to convert
     batches: list[Batch]
+    example: Batch | None  # the first batch, or a stand-in
     layers: list[str]
     record: Record
 
     def finish(self) -> nn.Module:
         return_weights(self.model)
-        vars(self.model)["nomac"] = self.record
-        return self.model
+        shapes = [layer.geometry for layer in converted_layers(self.model).values()]
+        weights = sum(shape.outputs * shape.width for shape in shapes)
+        others = sum(parameter.numel() for parameter in self.model.parameters())
+        self.record.totals |= {"weights": weights, "share": weights / (weights + others)}
+        return mark_converted(self.model, self.record)
 
 
 def start(
@@ -70,14 +74,22 @@ def start(
             "from Python, pass batches of the model's inputs."
         )
     if isinstance(data, str | os.PathLike):
-        data = readers.read(Path(data), model, settings.samples, settings.seq_len, calibrating=True, labelled=labelled)
+        data = readers.read(
+            Path(data), model, settings.samples, settings.seq_len, calibrating=True, labelled=labelled
+        )
     batches = []
     if data is not None:
-        batches = list(islice(batches_of(data, original, settings.samples), None if settings.samples else MOST_BATCHES))
+        batches = list(
+            islice(batches_of(data, original, settings.samples), None if settings.samples else MOST_BATCHES)
+        )
 
     example = batches[0] if batches else None
     if not batches and is_causal(model):
-        example = next(batches_of(torch.zeros(1, 2, dtype=torch.long), original))
+        example = next(
+            batches_of(
+                torch.zeros(1, context_length(model, None, _SAMPLED_LENGTH), dtype=torch.long), original
+            )
+        )
     layers, left = select(original, example, settings.include, settings.exclude, settings.include_head)
 
     notes = []
@@ -94,4 +106,4 @@ def start(
         left_in_float=left,
         notes=notes,
     )
-    return Job(original, working_copy(original), batches, layers, record)
+    return Job(original, working_copy(original), batches, next(iter(batches), example), layers, record)

@@ -20,7 +20,9 @@ ROUGH = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x W^T, outside autograd."""
     if _ONEDNN and x.dtype == torch.float32 and x.is_cpu and x.numel() * len(weight) >= _WORTH_ONEDNN:
-        return torch.ops.mkldnn._linear_pointwise(x.detach(), weight.detach(), None, "none", [], "")
+        # oneDNN has fast code only for dense weights, as they are or transposed.
+        dense = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x.detach(), dense.detach(), None, "none", [], "")
     return F.linear(x.detach(), weight.detach())
 
 

@@ -49,11 +49,19 @@ class Geometry:
         if any(window.padding):
             x = F.pad(x, window.padding, window.mode)
         channel = x.ndim - axes - 1
-        for axis, (size, stride, gap) in enumerate(zip(window.size, window.stride, window.dilation, strict=True)):
+        for axis, (size, stride, gap) in enumerate(
+            zip(window.size, window.stride, window.dilation, strict=True)
+        ):
             x = x.unfold(channel + 1 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
         x = x.movedim(channel, -axes - 1)  # [batch, *positions, channels, *window]
         shape = x.shape[: -axes - 1]
         return x.reshape(-1, self.groups, self.width).transpose(0, 1), shape
+
+    def unfold_output(self, y: Tensor) -> Tensor:
+        """The inverse of `fold`."""
+        return (y if self.window is None else y.movedim(-len(self.window.size) - 1, -1)).reshape(
+            -1, self.outputs
+        )
 
     def fold(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
         """[tokens, outputs] to the layer's output."""

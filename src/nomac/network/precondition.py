@@ -42,9 +42,9 @@ class Preconditioner(nn.Module):
     def fit(
         cls, inputs: int, width: int, scale: Tensor | None, mean: Tensor | None, hadamard: bool, seed: int
     ) -> "Preconditioner":
-        """One that subtracts `mean` and divides by `scale`. Its signs come from `seed`."""
+        """One that subtracts `mean` and divides by `scale`, whose infinities shut a channel off. Signs come from `seed`."""
         self = cls(inputs, width, scale is not None, mean is not None, hadamard)
-        gain = torch.ones(inputs) if scale is None else scale.log().mean().exp() / scale
+        gain = torch.ones(inputs) if scale is None else scale.min() / scale
         if hadamard:
             gain = gain * (torch.randint(2, (inputs,), generator=torch.Generator().manual_seed(seed)) * 2 - 1)
         if self.gain is not None:
@@ -64,7 +64,7 @@ class Preconditioner(nn.Module):
 
     def weights(self, weight: Tensor) -> Tensor:
         """W T^-1. B^k is 2^(k/2) times an orthogonal matrix, so its inverse is its transpose over 2^k."""
-        return self._mix(weight, None, 2.0**-self.passes / self.terms()[1])
+        return self._mix(weight, None, (2.0**-self.passes / self.terms()[1]).nan_to_num(0, 0, 0))
 
     def original_weights(self, weight: Tensor) -> Tensor:
         """W T: the inverse of `weights`."""
@@ -96,13 +96,14 @@ class _Apply(torch.autograd.Function):
         return ctx.preconditioner.original_weights(gradient), None
 
 
-def balanced_scale(power: Tensor, weight: Tensor, exponent: float = 0.25) -> Tensor:
-    """(E[x^2] / mean W^2)^exponent for each channel.
+def balanced_scale(power: Tensor, columns: Tensor, exponents: tuple[float, float] = (0.25, 0.25)) -> Tensor:
+    """E[x^2]^a / (mean W^2)^b for each channel, given those two means.
 
-    At 1/4 it minimises |W S|^2 |S^-1 x|^2, to which noise on either factor is proportional. The floors keep a
-    dead channel or an empty column from getting an extreme scale.
+    At a = b = 1/4 it minimises |W S|^2 |S^-1 x|^2, to which noise on either factor is proportional. The floors
+    keep a quiet channel or a weak column from getting an extreme scale. An all-zero column is shut off.
     """
-    return (floored(power) / floored(weight.square().mean(0))) ** exponent
+    scale = floored(power) ** exponents[0] / floored(columns) ** exponents[1]
+    return scale.masked_fill(columns == 0, torch.inf) if columns.any() else scale
 
 
 def floored(power: Tensor) -> Tensor:

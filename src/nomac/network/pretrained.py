@@ -53,14 +53,50 @@ def load_pretrained(name: str | Path, kind: Any = None, dtype: torch.dtype | Non
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise NomacError("it is already quantized. Start from the float model.")
-        kind = kind or (model_class(config.architectures[0]) if config.architectures else transformers.AutoModel)
+        kind = kind or (
+            model_class(config.architectures[0]) if config.architectures else transformers.AutoModel
+        )
         model, report = kind.from_pretrained(
-            name, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name,
+            dtype=dtype or "auto",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise NomacError(f"Cannot load the model {name}: {str(error).strip().splitlines()[0]}") from error
     if report["missing_keys"]:
         raise NomacError(f"{name} has no weights for {min(report['missing_keys'])}.")
+    return model
+
+
+def save_description(model: Any, folder: Path) -> str | None:
+    """Write all that `skeleton` and `load_processor` need. Returns the class's name if transformers has it."""
+    if not is_pretrained(model):
+        return None
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        # save_pretrained refuses settings that many published models have, such as a temperature with no sampling.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    if (processor := load_processor(model)) is not None:
+        processor.save_pretrained(folder)
+    return type(model).__name__ if type(model).__module__.startswith("transformers.") else None
+
+
+def skeleton(folder: Path, architecture: str, dtype: torch.dtype) -> Any:
+    """The model that a folder describes, with weights that are not yet written and so take no memory."""
+    from transformers import GenerationConfig, initialization
+
+    kind = model_class(architecture)
+    try:
+        config = kind.config_class.from_json_file(folder / "config.json")
+        config.name_or_path = str(folder.resolve())
+        with initialization.no_init_weights():
+            model = kind._from_config(config, dtype=dtype)
+        if model.can_generate():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+    except Exception as error:  # A damaged config can fail anywhere in the model's constructor.
+        raise NomacError(f"The configuration in {folder} is missing or damaged: {error}") from error
     return model
 
 

@@ -50,11 +50,13 @@ class Moments:
 
     def __call__(self, vectors: Tensor) -> None:
         x = vectors.flatten(0, -2)
+        if not self.count:
+            self._origin = x.mean(0)  # Products about it keep their digits where the mean dwarfs the spread.
         self.count += len(x)
         _add_channels(x.numpy(), self._sums)
         if self._gram is not None:
             # The lower triangle only, a panel of rows at a time.
-            channels = x.T.contiguous()
+            channels = torch.sub(x.T, self._origin[:, None], out=torch.empty(x.T.shape))
             for start in range(0, len(channels), self._PANEL):
                 end = start + self._PANEL
                 self._gram[start:end, :end] += product(channels[start:end], channels[:end])
@@ -78,8 +80,18 @@ class Moments:
 
     @property
     def gram(self) -> Tensor:
+        return self.covariance.addr_(self.mean, self.mean)
+
+    @property
+    def covariance(self) -> Tensor:
         assert self._gram is not None
-        return self._gram.tril().add_(self._gram.tril(-1).T).div_(self.count)
+        shift = self.mean - self._origin
+        return _mirrored(self._gram).div_(self.count).addr_(shift, shift, alpha=-1)
+
+
+def _mirrored(lower: Tensor) -> Tensor:
+    whole = lower.T.contiguous()
+    return torch.where(torch.ones_like(whole, dtype=torch.bool).tril_(), lower, whole, out=whole)
 
 
 @numba.njit(cache=True, fastmath=True)

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from nomac.errors import NomacError
 from nomac.network.adapters import adapt
+from nomac.record import Record
 
 
 def working_copy(model: nn.Module) -> nn.Module:
@@ -30,6 +32,19 @@ def replace(model: nn.Module, swaps: dict[nn.Module, nn.Module]) -> nn.Module:
             if child in swaps:
                 parent._modules[name] = swaps[child]
     return swaps.get(model, model)
+
+
+def mark_converted(model: nn.Module, record: Record) -> nn.Module:
+    vars(model)["nomac"] = record
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_save_pretrained
+    return model
+
+
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> None:
+    raise NomacError(
+        "from_pretrained would fill the converted layers at random. Use nomac.save(model, folder)."
+    )
 
 
 @contextmanager

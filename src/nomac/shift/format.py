@@ -14,6 +14,7 @@ So b2 is orthogonal to b1 and equally long. With a group's integer scales (c1, c
 """
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,22 +135,31 @@ class PackedMatrix:
     width: int  # a multiple of BLOCK
     packed: NDArray[np.uint8]  # [rows, bytes]
     scales: NDArray[np.int8]  # [rows, groups, 2] or [1, 1, 2]
-    steps: NDArray[np.float32]  # [rows]
+    steps: NDArray[np.float32]  # [rows]; stored as bf16, which the solvers allow for
 
     @property
     def pairs(self) -> Pairs:
         return unpack(self.packed, self.format, self.width)
 
-    def integers(self) -> NDArray[np.int16]:
-        """c1 b1 + c2 b2, as [rows, width]."""
+    def take(self, rows: slice) -> "PackedMatrix":
+        scales = self.scales[rows] if len(self.scales) > 1 else self.scales
+        return PackedMatrix(
+            self.format, self.width, self.packed[rows].copy(), scales.copy(), self.steps[rows].copy()
+        )
+
+    def split(self, sizes: list[int]) -> list["PackedMatrix"]:
+        return [self.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
+    def integers(self, bases: int = 2) -> NDArray[np.int16]:
+        """c1 b1 + c2 b2, or its first term alone, as [rows, width]."""
         b1, b2 = self.pairs.bases(self.format)
         scales = self.scales
         if scales.shape[1] > 1:
             scales = scales.repeat(GROUP, 1)[:, : self.width]
-        return scales[..., 0] * b1 + scales[..., 1] * b2
+        return scales[..., 0] * b1 + scales[..., 1] * b2 * (bases == 2)
 
-    def dequantize(self) -> NDArray[np.float32]:
-        return self.integers() * self.steps[:, None]
+    def dequantize(self, bases: int = 2) -> NDArray[np.float32]:
+        return self.integers(bases) * self.steps[:, None]
 
 
 def pack(pairs: Pairs, format: Format) -> NDArray[np.uint8]:

@@ -1,10 +1,11 @@
 """Text files, tables and image folders as batches for a Hugging Face model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from nomac.errors import NomacError
+from nomac.network.batches import Batch, Counted, batches_of
 from nomac.network.pretrained import context_length, is_causal, require_processor
 from nomac.network.readers.images import image_batches
 from nomac.network.readers.tables import SUFFIXES, read_table, row_batches
@@ -30,7 +31,7 @@ def read(
     calibrating: bool,
     labelled: bool,
     labels: Path | None = None,
-) -> Iterator[dict[str, Any]]:
+) -> Iterable[Batch]:
     """Batches of evenly spaced samples. With `samples` unset, evaluation gets them all.
 
     `labelled` asks for the data's labels where it has some, and `labels` names a file of class names.
@@ -40,15 +41,21 @@ def read(
     takes = model.main_input_name
     if takes != ("pixel_values" if path.is_dir() else "input_ids"):
         wanted = {"pixel_values": "a folder of images", "input_ids": "a text file or a table"}
-        raise NomacError(f"This model needs {wanted.get(takes, 'batches of tensors from Python')}, not {path}.")
+        raise NomacError(
+            f"This model needs {wanted.get(takes, 'batches of tensors from Python')}, not {path}."
+        )
     if path.is_dir():
-        return image_batches(path, model, processor, samples or (_IMAGES if calibrating else None), labelled, labels)
+        images = image_batches(
+            path, model, processor, samples or (_IMAGES if calibrating else None), labelled, labels
+        )
+        return Counted(batches_of(images, model), len(images))
 
     length = context_length(model, seq_len, 512)
     table = read_table(path) if path.suffix.lower() in SUFFIXES else None
     if is_causal(model):
         text = "\n\n".join(map("\n".join, table.texts)) if table else read_text(path)
         samples = samples or (max(1, _WINDOW_TOKENS // length) if calibrating else None)
-        return window_batches(path, text, processor, samples, length)
+        return list(batches_of(window_batches(path, text, processor, samples, length), model))
     samples = samples or (_ROWS if calibrating else None)
-    return row_batches(table or read_table(path), model, processor, samples, length, labelled, labels)
+    rows = row_batches(table or read_table(path), model, processor, samples, length, labelled, labels)
+    return list(batches_of(rows, model))

@@ -8,6 +8,7 @@ import torch
 from PIL import Image, ImageOps
 
 from nomac.errors import NomacError
+from nomac.network.batches import Counted
 from nomac.network.readers.labels import class_indices, is_classifier
 from nomac.network.readers.text import evenly
 
@@ -17,7 +18,7 @@ _BATCH = 4
 
 def image_batches(
     folder: Path, model: Any, processor: Any, samples: int | None, labelled: bool, names: Path | None
-) -> Iterator[dict[str, Any]]:
+) -> Counted:
     files = evenly(sorted(_image_files(folder)), samples)
     if not files:
         raise NomacError(f"{folder} has no images.")
@@ -30,10 +31,14 @@ def image_batches(
         if stray := next((place[0] for place in places if len(place) == 1), None):
             raise NomacError(f"{folder / stray} is in no class folder, though other images are.")
         labels = torch.tensor(class_indices([place[0] for place in places], model, names))
-    for start in range(0, len(files), _BATCH):
+
+    def batch_at(start: int) -> dict[str, Any]:
         images = [open_image(file) for file in files[start : start + _BATCH]]
         batch = {"pixel_values": processor(images, return_tensors="pt")["pixel_values"].to(model.dtype)}
-        yield batch if labels is None else batch | {"labels": labels[start : start + _BATCH]}
+        return batch if labels is None else batch | {"labels": labels[start : start + _BATCH]}
+
+    starts = range(0, len(files), _BATCH)
+    return Counted(map(batch_at, starts), len(starts))
 
 
 def open_image(file: Path, decode: bool = True) -> Image.Image | None:

@@ -11,7 +11,9 @@ from nomac.network.readers.text import read_text
 
 def is_classifier(model: Any) -> bool:
     name = type(model).__name__
-    return name.endswith(("ForSequenceClassification", "ForImageClassification")) and model.config.num_labels > 1
+    return (
+        name.endswith(("ForSequenceClassification", "ForImageClassification")) and model.config.num_labels > 1
+    )
 
 
 def class_indices(labels: list[str], model: Any, names: Path | None) -> list[int]:

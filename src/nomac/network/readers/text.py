@@ -21,7 +21,11 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise NomacError(f"{path} is over 1 GiB. Pass a part of it: a few megabytes are enough.")
     match = from_path(path, cp_isolation=["ascii", "utf_8", "utf_16", "utf_32"], threshold=1.0).best()
-    if match is None or "\0" in (text := str(match)) or (match.encoding.startswith("utf_16") and not match.bom):
+    if (
+        match is None
+        or "\0" in (text := str(match))
+        or (match.encoding.startswith("utf_16") and not match.bom)
+    ):
         raise NomacError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
     if not text.strip():
         raise NomacError(f"{path} is empty.")

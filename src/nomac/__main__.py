@@ -1,0 +1,3 @@
+from nomac.cli import main
+
+main()

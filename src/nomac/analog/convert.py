@@ -1,0 +1,202 @@
+"""`nomac.calibrate` and `nomac.configure`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from nomac.analog.bench import Bench
+from nomac.analog.chip import Chip
+from nomac.analog.conditioning import InputSample, choose
+from nomac.analog.diagnostics import diagnose
+from nomac.analog.greedy import greedy
+from nomac.analog.hardware import Hardware, HardwareLike, load_hardware
+from nomac.analog.layer import AnalogLayer
+from nomac.analog.rules import RangeRule
+from nomac.analog.search import Judge
+from nomac.analog.tune import tune
+from nomac.errors import NomacError, validating
+from nomac.network.batches import regroup, spread
+from nomac.network.job import Data, Job, Model, start
+from nomac.network.matrix import converted_layers, geometry_of
+from nomac.network.replay import Replay
+from nomac.network.statistics import observing
+from nomac.network.surgery import replace
+from nomac.progress import track
+from nomac.record import record_of
+from nomac.settings import AnalogSettings
+
+# greedy runs the model a few times for each tile, so unless `samples` is set it scores on this many vectors.
+_GREEDY_VECTORS = 2048
+_DIAGNOSED_VECTORS = 1024
+
+
+def calibrate(
+    model: Model,
+    data: Data = None,
+    hardware: HardwareLike = "standard",
+    chip: Chip | None = None,
+    **options: Any,
+) -> nn.Module:
+    """A copy of `model` whose matrix layers run on crossbar tiles, each with its range chosen.
+
+    `model` is a module, or a Hugging Face name or folder. `data` is an iterable of batches, or a path.
+    `hardware` is a preset, a TOML file or a `Hardware`. With a `chip`, or a `Bench` that holds one, `snr` and
+    `greedy` measure on it. `options` are the fields of `AnalogSettings`.
+    """
+    with validating("option"):
+        settings = AnalogSettings(**options)
+    hardware = _checked(load_hardware(hardware), settings, chip)
+    bench = chip if chip is None or isinstance(chip, Bench) else Bench(chip)
+    job = start("analog", model, data, settings, "required", labelled=settings.metric == "accuracy")
+    judge = None
+    if settings.method == "greedy":
+        batches = job.batches if settings.samples else spread(regroup(job.batches, 512), _GREEDY_VECTORS)
+        judge = Judge(job.original, batches, settings.metric)
+
+    searches = [method for method in (settings.start, settings.method) if method in ("tune", "greedy")]
+    rule = next((m for m in (settings.start, settings.method) if m and m not in searches), "quantile")
+    with torch.no_grad():
+        _first_ranges(job, hardware, settings, rule, bench)
+    layers, history = converted_layers(job.model).values(), {}
+    if "tune" in searches:
+        history["tune"] = tune(job, settings)
+    if judge:
+        resample = settings.resample and "tune" not in searches
+        history["greedy"] = greedy(job, judge, settings, rule if resample else None, bench)
+    if bench:
+        bench.load_ranges(layers)
+    diagnose(job, spread(regroup(job.batches, 512), _DIAGNOSED_VECTORS))
+
+    job.record.totals |= {"tiles": sum(len(layer.tiles) for layer in layers), "history": history}
+    job.record.totals |= {"hardware": hardware.name, "age": hardware.age}
+    if bench:
+        job.record.totals["chip_calls"] = bench.calls
+    for layer in layers:
+        layer.matrix = layer.matrix.clone(memory_format=torch.contiguous_format)
+        layer.configure(hardware, settings.seed)
+    return job.finish()
+
+
+def configure(
+    model: nn.Module,
+    hardware: HardwareLike | None = None,
+    age: float | str | None = None,
+    seed: int | None = None,
+) -> nn.Module:
+    """Put a calibrated model on other hardware, at another age or on another seed's chip, and restart its noise.
+
+    What is not given stays as it is. Returns the model, which is changed in place.
+    """
+    if record_of(model).target != "analog":
+        raise NomacError("Hardware, ages and seeds are for analog models, and this is a shift model.")
+    chosen = hardware_of(model) if hardware is None else load_hardware(hardware)
+    chosen = chosen if age is None else chosen.changed(age=age)
+    for layer in converted_layers(model).values():
+        layer.configure(chosen, layer.seed if seed is None else seed)
+    return model
+
+
+@contextmanager
+def configured(
+    model: nn.Module, hardware: HardwareLike | None, age: float | str | None, seed: int | None = None
+) -> Iterator[None]:
+    """`configure` for a while."""
+    layers = converted_layers(model).values()
+    before = [vars(layer) | {"_buffers": layer._buffers.copy()} for layer in layers]
+    try:
+        configure(model, hardware, age, seed)
+        yield
+    finally:
+        for layer, state in zip(layers, before, strict=True):
+            vars(layer).update(state)
+
+
+def hardware_of(model: nn.Module) -> Hardware:
+    return next(iter(converted_layers(model).values())).hardware
+
+
+def _checked(hardware: Hardware, settings: AnalogSettings, chip: Chip | None) -> Hardware:
+    for age in settings.ages:
+        hardware.changed(age=age)
+    if chip is not None and settings.method not in ("snr", "greedy"):
+        raise NomacError(
+            f"Only snr and greedy run on a chip, not {settings.method}. Try greedy with start='tune'."
+        )
+    if chip is not None and (settings.fit_adc or hardware.adc.adjustable):
+        raise NomacError("A chip is given only DAC ranges, so its hardware must not have an adjustable ADC.")
+    if settings.fit_adc and not hardware.adc.enabled:
+        raise NomacError(f"The hardware {hardware.name} has no ADC to fit.")
+    if "snr" in (settings.method, settings.start) and not (
+        chip or hardware.noise.output or hardware.adc.enabled
+    ):
+        raise NomacError(
+            f"The hardware {hardware.name} has no output noise and no ADC, so snr has no target."
+        )
+    return hardware.changed(adc={"adjustable": True}) if settings.fit_adc else hardware
+
+
+def _first_ranges(
+    job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None
+) -> None:
+    """Watch the float model block by block, and put an analog layer in each chosen layer's place."""
+    replay = Replay(job.original, job.batches, job.layers)
+    rules: dict[str, RangeRule] = {}
+    for stage in track(replay, "Measuring inputs", len(replay)):
+        preconditioners = (
+            _preconditioners(job, replay, stage, hardware, settings) if settings.precondition else {}
+        )
+        watching = {}
+        for name in (name for names in stage for name in names):
+            layer = AnalogLayer(job.original.get_submodule(name), name, hardware, preconditioners.get(name))
+            watching[name] = RangeRule(layer, rule, settings)
+        with observing(replay, watching):
+            replay.advance()
+        rules |= watching
+        # A chip's journal is of the whole model, so there the rules wait until all layers are known.
+        for each in watching.values() if bench is None else ():
+            _apply(job, each, None)
+
+    layers = {name: each.layer for name, each in rules.items()}
+    if bench:
+        bench.open(layers, settings.method)
+        for each in rules.values():
+            with bench.running([each.layer], job.record.notes) if rule == "snr" else nullcontext():
+                _apply(job, each, bench)
+    if unreached := [name for name, each in rules.items() if not each.reached]:
+        reached = [each.layer.input_range.flatten() for each in rules.values() if each.reached]
+        for name in unreached if reached else ():
+            layers[name].input_range.fill_(torch.cat(reached).median())
+        job.record.notes.append(
+            f"No sample reached {', '.join(unreached)}; each has the model's median range."
+        )
+    job.model = replace(job.model, {job.model.get_submodule(name): layer for name, layer in layers.items()})
+
+
+def _apply(job: Job, rule: RangeRule, bench: Bench | None) -> None:
+    if rule.reached:
+        rule.apply(bench)
+        rule.layer.reprogram()
+    if rule.distribution:
+        job.record.layers.setdefault(rule.layer.name, {})["distribution"] = rule.distribution
+
+
+def _preconditioners(
+    job: Job, replay: Replay, stage: list[list[str]], hardware: Hardware, settings: AnalogSettings
+) -> dict[str, Any]:
+    samples = {
+        n[0]: InputSample(geometry_of(job.original.get_submodule(n[0])).width, settings.seed) for n in stage
+    }
+    with observing(replay, samples):
+        replay.rehearse()
+    chosen = {}
+    for names in stage:
+        for name in names if samples[names[0]].moments.count else ():
+            chosen[name], gain = choose(
+                job.original.get_submodule(name), samples[names[0]], hardware, settings
+            )
+            parts = [part for part, used in (chosen[name].parts if chosen[name] else {}).items() if used]
+            job.record.layers[name] = {"preconditioner": parts, "preconditioned_error": gain}
+    return chosen

@@ -1,0 +1,221 @@
+"""`nomac.save` and `nomac.load`. `docs/checkpoint.md` describes the folder."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from nomac.analog.hardware import Hardware
+from nomac.analog.layer import AnalogLayer
+from nomac.errors import NomacError, validating
+from nomac.files import check_folder, new_folder
+from nomac.network import pretrained
+from nomac.network.matrix import converted_layers, geometry_of, is_matrix
+from nomac.network.pretrained import MANIFEST
+from nomac.network.surgery import mark_converted, replace, working_copy
+from nomac.record import Record, record_of
+from nomac.shift.layer import ShiftLayer
+
+FORMAT = 1
+# Not model.safetensors: from_pretrained must find no weights, or it would fill the converted layers at random.
+_TENSORS = "nomac.safetensors"
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class _Parts(_Strict):
+    scale: bool
+    centre: bool
+    hadamard: bool
+
+
+class _ShiftLayout(_Strict):
+    lattice: Literal["pot2", "pot3", "pot4", "wide2", "sum4"]
+    bases: Literal[1, 2]
+    grouped: bool
+    preconditioner: _Parts
+    act_bits: Literal[4, 6, 8, 16]
+    static: bool
+    clip: float = Field(gt=0, le=1)
+    bias: bool
+
+
+class _AnalogLayout(_Strict):
+    preconditioner: _Parts | None
+    adc_range: bool
+    column_top: bool
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: int
+    files: list[str]  # all that was written, and so may be replaced
+    tensors: dict[str, str]  # each safetensors file's SHA-256
+    aliases: dict[str, str]  # tied tensors: a name, and the name that it is stored under
+    architecture: str | None  # a class of transformers
+    dtype: Literal["float16", "bfloat16", "float32", "float64"]
+    hardware: Hardware | None
+    seed: int
+    layers: dict[str, _ShiftLayout] | dict[str, _AnalogLayout] = Field(min_length=1)
+    record: Record
+
+
+def check_output(path: str | os.PathLike[str]) -> None:
+    """Refuse, before long work, a folder that `save` would refuse."""
+    check_folder(Path(path), _owned)
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a converted model to a folder that is new, empty, or holds only an earlier checkpoint."""
+    record, layers = record_of(model), converted_layers(model)
+    first = next(iter(layers.values()))
+    tensors, aliases, stored = {}, {}, {}
+    for name, tensor in (_unsaved_buffers(model) | model.state_dict()).items():
+        if not isinstance(tensor, Tensor):
+            raise NomacError(
+                f"The model's state {name!r} is no tensor, so it cannot be saved without pickle."
+            )
+        place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if tensor.numel() and place in stored:
+            aliases[name] = stored[place]
+        else:
+            whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+            stored[place], tensors[name] = (
+                name,
+                tensor if whole else tensor.clone(memory_format=torch.contiguous_format),
+            )
+
+    with new_folder(Path(path), _owned) as folder:
+        try:
+            save_file(tensors, folder / _TENSORS)
+        except SafetensorError as error:
+            raise NomacError(f"Cannot write {path}: {error}") from error
+        architecture = pretrained.save_description(model, folder)
+        manifest = Manifest(
+            format=FORMAT,
+            files=sorted([MANIFEST, *(file.name for file in folder.iterdir())]),
+            tensors={_TENSORS: _digest(folder / _TENSORS)},
+            aliases=aliases,
+            architecture=architecture,
+            dtype=str(first.weight.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+            hardware=getattr(first, "hardware", None),
+            seed=getattr(first, "seed", 0),
+            layers={name: layer.layout() for name, layer in layers.items()},
+            record=record,
+        )
+        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+
+
+def read_manifest(path: str | os.PathLike[str]) -> Manifest:
+    file = Path(path) / MANIFEST
+    if not file.is_file():
+        raise NomacError(
+            f"{path} is not a nomac checkpoint: "
+            + (f"it has no {MANIFEST}." if file.parent.exists() else "there is no such folder.")
+        )
+    try:
+        fields = json.loads(file.read_bytes())
+        newer = fields["format"] > FORMAT
+    except (ValueError, KeyError, TypeError):
+        raise NomacError(f"{file} is damaged or truncated.") from None
+    if newer:
+        raise NomacError(
+            f"{path} has format {fields['format']}, newer than this nomac's {FORMAT}. Upgrade nomac."
+        )
+    with validating(f"checkpoint {path}"):
+        return Manifest.model_validate(fields)
+
+
+def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
+    """The converted model in a folder, in eval mode.
+
+    A checkpoint holds no code. So for anything but a class of transformers, pass a `model` built as the
+    original was. Its weights do not matter, and it is not changed.
+    """
+    folder, manifest = Path(path), read_manifest(path)
+    if model is None and manifest.architecture is None:
+        raise NomacError(
+            f"{path} is not of a Hugging Face model. In Python, call nomac.load(path, model=YourModel())."
+        )
+    tensors = _read_tensors(folder, manifest)
+    dtype = getattr(torch, manifest.dtype)
+    model = working_copy(
+        pretrained.skeleton(folder, str(manifest.architecture), dtype) if model is None else model
+    )
+
+    modules, swaps = dict(model.named_modules()), {}
+    for name, layout in manifest.layers.items():
+        if name not in modules or not is_matrix(source := modules[name]):
+            raise NomacError(f"{path} does not fit the model, which has no matrix layer {name!r}.")
+        if isinstance(layout, _ShiftLayout):
+            shape = geometry_of(source)
+            swaps[source] = ShiftLayer.empty(source, shape.width, shape.outputs, layout.model_dump()).to(
+                dtype
+            )
+        elif manifest.hardware:
+            swaps[source] = layer = AnalogLayer.empty(source, name, manifest.hardware, layout.model_dump())
+            layer.to(dtype).configure(manifest.hardware, manifest.seed)
+    model = replace(model, swaps)
+    _fill(model, tensors, path)
+    return mark_converted(model, manifest.record)
+
+
+def _read_tensors(folder: Path, manifest: Manifest) -> dict[str, Tensor]:
+    tensors = {}
+    for name, digest in manifest.tensors.items():
+        file = folder / Path(name).name
+        if not file.is_file() or _digest(file) != digest:
+            raise NomacError(f"{file} is missing, truncated or damaged.")
+        tensors |= load_file(file)
+    return tensors | {alias: tensors[name] for alias, name in manifest.aliases.items() if name in tensors}
+
+
+def _fill(model: nn.Module, tensors: dict[str, Tensor], path: str | os.PathLike[str]) -> None:
+    """Strictly. The kernels trust the shapes and types of a converted layer's tensors."""
+    for name, own in _unsaved_buffers(model).items():
+        if name in tensors and (saved := tensors.pop(name)).shape == own.shape:
+            own.data = saved
+    wanted = model.state_dict(keep_vars=True)
+    if strays := wanted.keys() ^ tensors.keys():
+        which = "the checkpoint" if min(strays) in tensors else "the model"
+        raise NomacError(f"{path} does not fit the model: only {which} has {min(strays)!r}.")
+    parameters: dict[int, nn.Parameter] = {}
+    for name, own in wanted.items():
+        saved = tensors[name]
+        if saved.shape != own.shape or not (
+            saved.dtype == own.dtype or (saved.is_floating_point() and own.is_floating_point())
+        ):
+            raise NomacError(
+                f"{path} does not fit the model: {name!r} is {tuple(saved.shape)}, not {tuple(own.shape)}."
+            )
+        if isinstance(own, nn.Parameter):
+            tensors[name] = parameters.setdefault(id(saved), nn.Parameter(saved, requires_grad=False))
+    model.load_state_dict(tensors, assign=True)
+
+
+def _unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Tables that a state dict omits, such as rotary frequencies. Casting a model rounds them, so they are kept."""
+    saved = model.state_dict().keys()
+    return {name: t for name, t in model.named_buffers() if name not in saved and t.is_floating_point()}
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def _owned(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return set(json.loads((folder / MANIFEST).read_bytes())["files"])
+    return set()

@@ -1,0 +1,105 @@
+"""`target_bits`: each layer's code width, from how much its error matters and what it costs to store."""
+
+import heapq
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from nomac.errors import NomacError
+from nomac.network.batches import regroup, spread
+from nomac.network.job import Job
+from nomac.network.metrics import has_logits, positions
+from nomac.progress import track
+from nomac.settings import ShiftSettings
+from nomac.shift.costs import stored_bytes, weight_count
+from nomac.shift.fitting import format_for
+from nomac.shift.layer import ShiftLayer
+
+_TOKENS = 4096
+# `joint`'s signal-to-error ratio on Gaussian weights, in dB, by lattice: with one basis, and with two.
+DECIBELS = {
+    "pot2": (8.2, 12.1),
+    "wide2": (9.1, 12.7),
+    "pot3": (13.5, 17.8),
+    "pot4": (14.1, 18.9),
+    "sum4": (20.0, 24.5),
+}
+
+
+def allocate(job: Job, layers: dict[str, ShiftLayer], settings: ShiftSettings) -> dict[str, int]:
+    """From `layers` converted at one width, the widths with the least expected error within the budget."""
+    harm = _harm(job, layers, settings.seed) if job.batches else dict.fromkeys(layers, 1.0)
+
+    def size(name: str, bits: int) -> int:
+        layer = layers[name]
+        return len(layer.packed) * sum(format_for(bits, settings).sections(layer.preconditioner.width))
+
+    def error(name: str, bits: int) -> float:
+        own, other = (
+            DECIBELS[f.lattice][f.bases - 1] for f in (layers[name].format, format_for(bits, settings))
+        )
+        return harm[name] * 10 ** ((own - other) / 10)
+
+    def upgrade(name: str, bits: int) -> tuple[float, str, int]:
+        return (
+            (error(name, bits) - error(name, bits - 1)) / (size(name, bits) - size(name, bits - 1)),
+            name,
+            bits,
+        )
+
+    weights, widths = weight_count(layers.values()), dict.fromkeys(layers, 2)
+    spent = stored_bytes(layers.values()).total() + sum(
+        size(name, 2) - layers[name].packed.numel() for name in layers
+    )
+    assert settings.target_bits
+    if spent > (budget := settings.target_bits * weights / 8):
+        raise NomacError(f"target_bits must be at least {8 * spent / weights + 0.005:.2f} for this model.")
+    queue = sorted(upgrade(name, 3) for name in layers)
+    while queue:
+        _, name, bits = heapq.heappop(queue)
+        if spent + (extra := size(name, bits) - size(name, bits - 1)) <= budget:
+            widths[name], spent = bits, spent + extra
+            if bits < 4:
+                heapq.heappush(queue, upgrade(name, bits + 1))
+    return widths
+
+
+def _harm(job: Job, layers: dict[str, ShiftLayer], seed: int) -> dict[str, float]:
+    """Each layer's part of the end-to-end error, to second order: the sum over tokens of (g . e)^2.
+
+    e is the layer's error on the float model's input, and g the gradient of a random probe of the output,
+    drawn so that its covariance is the Hessian of the KL divergence, or of the squared distance.
+    """
+    harm: dict[str, float] = defaultdict(float)
+    generator = torch.Generator().manual_seed(seed)
+
+    def watch(name: str, source: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
+        error = layers[name](*args, **kwargs) - output.detach()
+        output = output if output.requires_grad else output + anchor
+
+        def add(gradient: Tensor) -> None:
+            harm[name] += (
+                layers[name].geometry.unfold_output(gradient * error).float().sum(1).square().sum().item()
+            )
+
+        output.register_hook(add)
+        return output
+
+    anchor = torch.zeros((), requires_grad=True)
+    with ExitStack() as hooks, torch.enable_grad():
+        for name in layers:
+            source = job.original.get_submodule(name)
+            hooks.enter_context(source.register_forward_hook(partial(watch, name), with_kwargs=True))
+        for batch in track(spread(regroup(job.batches, 512), _TOKENS), "Measuring sensitivity"):
+            output = batch.run(job.original)
+            values = positions(output, batch)
+            probe = torch.randn(values.shape, generator=generator)
+            if has_logits(output):
+                odds = values.detach().softmax(-1)
+                probe *= odds.sqrt()
+                probe -= odds * probe.sum(-1, keepdim=True)
+            values.backward(probe)
+    return harm

@@ -1,0 +1,178 @@
+"""`nomac.quantize`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from nomac.errors import NomacError, validating
+from nomac.network.batches import Batch
+from nomac.network.job import Data, Job, Model, start
+from nomac.network.matrix import geometry_of
+from nomac.network.pretrained import is_causal
+from nomac.network.replay import Replay
+from nomac.network.statistics import Moments, observing
+from nomac.network.surgery import replace
+from nomac.progress import track
+from nomac.settings import ShiftSettings
+from nomac.shift import costs
+from nomac.shift.budget import allocate
+from nomac.shift.fitting import Fitting, format_for
+from nomac.shift.format import LARGEST_WIDTH, padded_width
+from nomac.shift.layer import ShiftLayer
+from nomac.shift.refine import refine
+
+# One first token for this many of the text.
+_OPENING_EVERY = 16
+
+
+def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
+    """A copy of `model` whose matrix layers hold packed power-of-two weights and run on integers.
+
+    `model` is a module, or a Hugging Face name or folder. `data` is an iterable of batches, or a path.
+    `options` are the fields of `ShiftSettings`.
+    """
+    with validating("option"):
+        settings = ShiftSettings(**options)
+    need: Literal["none", "helps", "required"] = "none" if settings.method == "geo" else "helps"
+    if settings.method == "ref" or settings.act_scale == "static" or settings.refine:
+        need = "required"
+    job = start("shift", model, data, settings, need)
+    _check_sizes(job, settings)
+
+    with torch.no_grad():
+        layers = _convert(
+            job, settings, dict.fromkeys(job.layers, 3 if settings.target_bits else settings.bits)
+        )
+        if settings.target_bits:
+            layers = _convert(job, settings, allocate(job, layers, settings))
+        job.model = replace(
+            job.model, {job.model.get_submodule(name): layer for name, layer in layers.items()}
+        )
+        if settings.refine:
+            job.record.totals["refined"] = refine(job, settings.seed)
+    _note_thin_data(job, settings)
+    job.record.totals |= {
+        "bits": costs.bits_per_weight(layers.values()),
+        "bytes": dict(costs.stored_bytes(layers.values())),
+        "multiplications": costs.multiplications(job.model, job.example),
+    }
+    return job.finish()
+
+
+def _check_sizes(job: Job, settings: ShiftSettings) -> None:
+    shapes = {name: geometry_of(job.original.get_submodule(name)) for name in job.layers}
+    for name, shape in shapes.items():
+        if shape.width > LARGEST_WIDTH:
+            raise NomacError(
+                f"Layer {name!r} has {shape.width} inputs, and the limit is {LARGEST_WIDTH}. Exclude it."
+            )
+    smallest = format_for(2, settings)
+    codes = sum(
+        shape.outputs * sum(smallest.sections(padded_width(shape.width))) for shape in shapes.values()
+    )
+    least = 8 * codes / sum(shape.outputs * shape.width for shape in shapes.values())
+    if settings.target_bits and settings.target_bits < least:
+        raise NomacError(
+            f"target_bits is too low: this model's 2-bit codes alone take {least:.2f} bits a weight."
+        )
+
+
+def _convert(job: Job, settings: ShiftSettings, bits: dict[str, int]) -> dict[str, ShiftLayer]:
+    layers = {}
+    for names, fitting in fittings(job, settings):
+        made = fitting.layers([format_for(bits[name], settings) for name in names])
+        for name, weight, layer in zip(names, fitting.weights, made, strict=True):
+            layers[name] = layer
+            count = fitting.moments.count if fitting.moments else 0
+            job.record.layers[name] = {"bits": bits[name], "vectors": count} | _angles(weight, layer)
+    return {name: layers[name] for name in job.layers}
+
+
+def fittings(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[str], Fitting]]:
+    """Each set of layers that read the same tensor, with the statistics of the float model's inputs."""
+    source, language = (
+        job.original.get_submodule,
+        any(not t.is_floating_point() for b in job.batches[:1] for t in b.tensors),
+    )
+
+    def moments(name: str) -> Moments:
+        return Moments(geometry_of(source(name)).width, gram=bool(job.batches) and settings.method != "geo")
+
+    if not job.batches:
+        for name in track(job.layers, "Quantizing"):
+            yield [name], Fitting([source(name)], moments(name), settings, language)
+        return
+    static = settings.act_scale == "static"
+    replay = Replay(job.original, job.batches + _openings(job, settings), job.layers)
+    for stage in track(replay, "Quantizing", len(replay)):
+        statistics = {names[0]: moments(names[0]) for names in stage}
+        with observing(replay, statistics):
+            replay.rehearse() if static else replay.advance()
+        fittings = {n[0]: Fitting(list(map(source, n)), statistics[n[0]], settings, language) for n in stage}
+        if static:
+            with observing(replay, fittings):
+                replay.advance()
+        yield from zip(stage, fittings.values(), strict=True)
+
+
+def _openings(job: Job, settings: ShiftSettings) -> list[Batch]:
+    """Texts of one token, for a causal model.
+
+    Every later token attends to the first, so an error there costs up to hundreds of times as much, yet long
+    windows hold few first tokens. Half of these are the data's own first tokens, and half any of its tokens.
+    """
+    texts = [batch for batch in job.batches if "input_ids" in batch.kwargs]
+    if settings.method != "joint" or not texts or not is_causal(job.original):
+        return []
+    rows = [
+        ids[mask.bool()]
+        for batch in texts
+        for ids, mask in zip(
+            batch.kwargs["input_ids"],
+            batch.kwargs.get("attention_mask", torch.ones_like(batch.kwargs["input_ids"])),
+            strict=True,
+        )
+    ]
+    anywhere = torch.cat(rows)[:: 2 * _OPENING_EVERY]
+    firsts = torch.cat([row[:1] for row in rows])
+    tokens = torch.cat([anywhere, firsts[torch.arange(len(anywhere)) % len(firsts)]])
+    extras = {key: value for key, value in texts[0].kwargs.items() if key == "use_cache"}
+    return [Batch(kwargs={"input_ids": part[:, None]} | extras) for part in tokens.split(1024)]
+
+
+def _angles(weight: torch.Tensor, layer: ShiftLayer) -> dict[str, Any]:
+    """Relative error and mean angle in degrees of some preconditioned rows: with b1 alone, then with both bases."""
+    every = max(1, len(weight) // 32)
+    wanted, matrix = (
+        layer.preconditioner.weights(weight[::every]).double().numpy(),
+        layer.matrix.take(slice(None, None, every)),
+    )
+    errors, angles = [], []
+    for rounded in (matrix.dequantize(bases=1), matrix.dequantize()):
+        norms = np.linalg.norm(wanted, axis=1) * np.linalg.norm(rounded, axis=1)
+        cosines = (wanted * rounded).sum(1)[norms > 0] / norms[norms > 0]
+        errors.append(float(np.linalg.norm(wanted - rounded) / (np.linalg.norm(wanted) or 1)))
+        angles.append(math.degrees(np.arccos(cosines.clip(-1, 1)).mean()) if len(cosines) else 0.0)
+    return {"error": errors, "angle": angles}
+
+
+def _note_thin_data(job: Job, settings: ShiftSettings) -> None:
+    counts = {name: job.record.layers[name]["vectors"] for name in job.layers}
+    if not job.batches:
+        if settings.method == "joint":
+            job.record.notes.append("Quantized with no data. Pass --data for much less error.")
+        return
+    if unreached := [name for name, count in counts.items() if not count]:
+        job.record.notes.append(f"No sample reached {', '.join(unreached)}; quantized with no data.")
+    widths = {name: geometry_of(job.original.get_submodule(name)).width for name in job.layers}
+    if thin := [
+        name for name, count in counts.items() if 0 < count < widths[name] and settings.method != "geo"
+    ]:
+        job.record.notes.append(
+            f"The data is thin: {len(thin)} layers saw fewer vectors than they have inputs, such as {thin[0]} "
+            f"({counts[thin[0]]} for {widths[thin[0]]}). More data will lower the error."
+        )

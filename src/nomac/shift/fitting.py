@@ -1,0 +1,133 @@
+"""From float layers that read the same tensor, and their inputs' statistics, to shift layers."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from nomac.network.matrix import bias_of, weight_of
+from nomac.network.precondition import Preconditioner, balanced_scale
+from nomac.network.statistics import Magnitudes, Moments
+from nomac.settings import ShiftSettings
+from nomac.shift import orp
+from nomac.shift.format import Format, PackedMatrix, activation_limit, padded_width
+from nomac.shift.joint import Solver
+from nomac.shift.layer import ShiftLayer
+
+_LATTICES = {
+    "orp": ("pot2", "pot3", "pot4"),
+    "pot": ("wide2", "pot3", "pot4"),
+    "best": ("wide2", "pot3", "sum4"),
+}
+# The share of a token's largest value that its integers span, for Gaussian values, by activation bits.
+_CLIPS = {4: 0.8, 6: 0.97}
+_TO_TRUST_A_MEAN = 32  # vectors
+_PEAK = 3.3  # the largest of some hundreds of Gaussian values, in standard deviations
+
+
+def format_for(bits: int, settings: ShiftSettings) -> Format:
+    return Format(
+        _LATTICES[settings.lattice if settings.method == "joint" else "orp"][bits - 2], settings.bases
+    )
+
+
+class Fitting:
+    """Making one chooses the preconditioner. With static scales, show it the inputs again before `layers`."""
+
+    def __init__(
+        self, sources: list[nn.Module], moments: Moments, settings: ShiftSettings, language: bool
+    ) -> None:
+        self.sources, self.settings = sources, settings
+        self.moments = moments if moments.count else None
+        self.weights = [weight_of(source).float() for source in sources]
+        self._coarse = settings.method == "joint" and settings.act_bits in _CLIPS
+        self._magnitudes = Magnitudes()
+        self.preconditioner = self._precondition(language)
+
+    def __call__(self, vectors: Tensor) -> None:
+        self._magnitudes(self.preconditioner(vectors))
+
+    def layers(self, formats: list[Format]) -> list[ShiftLayer]:
+        limit, step = activation_limit(self.settings.act_bits), None
+        if self._magnitudes.largest:
+            # Rounding adds a variance of step^2 / 12.
+            step = (
+                self._magnitudes.best_range(1 / (limit * math.sqrt(12))) / limit
+                or self._magnitudes.largest / limit
+            )
+        clip = _CLIPS[self.settings.act_bits] if self._coarse and self.settings.hadamard else 1.0
+        # Where each layer has a bias to absorb the error on the mean input, only the variation matters.
+        absorbs = self.settings.method == "joint" and all(source.bias is not None for source in self.sources)
+        absorbs &= bool(self.moments and self.moments.count >= _TO_TRUST_A_MEAN)
+        matrices = self._solve(formats, absorbs, step, clip * _PEAK / limit)
+
+        layers = []
+        for source, weight, matrix in zip(self.sources, self.weights, matrices, strict=True):
+            layer = ShiftLayer(source, matrix, self.preconditioner, self.settings.act_bits, clip)
+            layer.input_step = None if step is None else torch.tensor(step)
+            if self.moments and (absorbs or self.preconditioner.mean is not None):
+                layer.bias = self._bias(source, weight, matrix, self.moments.mean if absorbs else None)
+            layers.append(layer)
+        return layers
+
+    def _precondition(self, language: bool) -> Preconditioner:
+        moments, inputs = self.moments, self.weights[0].shape[1]
+        scale, mean, hadamard = None, None, False
+        if self.settings.method == "joint":
+            hadamard, mean = self.settings.hadamard, moments.mean if moments and self._coarse else None
+            # Each row has a step of its own, so each counts alike.
+            rows = torch.cat(self.weights).square_()
+            columns = rows.div_(rows.mean(1, keepdim=True).clamp(min=1e-30)).mean(0)
+            # Feedback already cancels much of the error on strong channels, so fine activations lean to the weights.
+            on_inputs, on_weights = (
+                (0.25, 0.25) if self._coarse or not (moments and hadamard) else (0.17, 0.4)
+            )
+            power, trust = (
+                (moments.variance, moments.count / (moments.count + 16))
+                if moments
+                else (torch.ones(inputs), 0)
+            )
+            scale = balanced_scale(power, columns, (on_inputs * trust, on_weights))
+        elif moments:
+            scale = orp.smoothing(moments.absmax if language else moments.power.sqrt())
+        return Preconditioner.fit(inputs, padded_width(inputs), scale, mean, hadamard, self.settings.seed)
+
+    def _solve(
+        self, formats: list[Format], centred: bool, step: float | None, relative_step: float
+    ) -> list[PackedMatrix]:
+        transform, moments, method = self.preconditioner, self.moments, self.settings.method
+        gram = (
+            transform.gram(moments.covariance if centred else moments.gram)
+            if moments and method != "geo"
+            else None
+        )
+        weights = [transform.weights(weight) for weight in self.weights]
+        if method != "joint":
+            return [orp.solve(weight, format, gram) for weight, format in zip(weights, formats, strict=True)]
+
+        noise = 0.0
+        if moments and self._coarse:
+            power = (
+                (moments.variance * transform.terms()[1].square()).sum().item()
+                * 2**transform.passes
+                / transform.width
+            )
+            noise = (step**2 if step else power * relative_step**2) / 12
+        solver = Solver(transform.width, gram, moments.count if moments else 0, noise)
+        # Matrices of one format are solved as one.
+        matrices = {}
+        for format in dict.fromkeys(formats):
+            members = [index for index, each in enumerate(formats) if each == format]
+            whole = solver.solve(
+                torch.cat([weights[i] for i in members]), format, grouped=not self.settings.hadamard
+            )
+            matrices.update(zip(members, whole.split([len(weights[i]) for i in members]), strict=True))
+        return [matrices[index] for index in range(len(formats))]
+
+    def _bias(self, source: nn.Module, weight: Tensor, matrix: PackedMatrix, mean: Tensor | None) -> Tensor:
+        """Puts back what centring takes from the output. Given the inputs' `mean`, makes that input exact."""
+        rounded = self.preconditioner.original_weights(torch.from_numpy(matrix.dequantize()))
+        bias = rounded @ self.preconditioner.terms()[0]
+        if mean is not None:
+            bias += (weight - rounded) @ mean
+        return bias if (own := bias_of(source)) is None else bias + own

@@ -1,0 +1,110 @@
+"""A layer that holds packed ORP weights and runs on the integer kernel."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nomac.network.matrix import MatrixLayer, bias_of
+from nomac.network.precondition import Floats, Preconditioner
+from nomac.shift.format import GROUP, Format, PackedMatrix, activation_limit, padded_width
+from nomac.shift.kernels.cpu import Inputs, Kernel
+
+
+class ShiftLayer(MatrixLayer):
+    """y = (token's step) (row's step) accumulate(round(T (x - m) / token's step)) + bias."""
+
+    packed: Tensor
+    scales: Tensor
+    steps: Tensor
+    bias: Tensor | None  # with the weights' product with m, if the inputs are centred
+    input_step: Tensor | None  # the static scale, if there is one
+
+    def __init__(
+        self,
+        source: nn.Module,
+        matrix: PackedMatrix,
+        preconditioner: Preconditioner,
+        act_bits: int,
+        clip: float = 1.0,
+    ) -> None:
+        super().__init__(source)
+        self.format, self.act_bits, self.clip = matrix.format, act_bits, clip
+        self.preconditioner = preconditioner
+        self.register_buffer("packed", torch.from_numpy(matrix.packed))
+        self.register_buffer("scales", torch.from_numpy(matrix.scales))
+        self.register_buffer("steps", torch.from_numpy(matrix.steps).bfloat16())
+        self.register_buffer("bias", bias_of(source))
+        self.register_buffer("input_step", None)
+
+    @classmethod
+    def empty(cls, source: nn.Module, width: int, rows: int, layout: dict[str, Any]) -> "ShiftLayer":
+        """A layer of the right shapes, for a state dict to fill."""
+        format, padded = Format(layout["lattice"], layout["bases"]), padded_width(width)
+        packed = np.empty((rows, sum(format.sections(padded))), np.uint8)
+        scales = np.empty((rows, -(-padded // GROUP), 2) if layout["grouped"] else (1, 1, 2), np.int8)
+        matrix = PackedMatrix(format, padded, packed, scales, np.zeros(rows, np.float32))
+        preconditioner = Preconditioner(width, padded, **layout["preconditioner"])
+        self = cls(source, matrix, preconditioner, layout["act_bits"], layout["clip"])
+        self.bias = torch.empty(rows) if layout["bias"] else None
+        self.input_step = torch.empty(()) if layout["static"] else None
+        return self
+
+    def layout(self) -> dict[str, Any]:
+        return {
+            "lattice": self.format.lattice,
+            "bases": self.format.bases,
+            "grouped": self.scales.numel() > 2,
+            "preconditioner": self.preconditioner.parts,
+            "act_bits": self.act_bits,
+            "static": self.input_step is not None,
+            "clip": self.clip,
+            "bias": self.bias is not None,
+        }
+
+    @property
+    def matrix(self) -> PackedMatrix:
+        arrays = (self.packed.numpy(), self.scales.numpy(), self.steps.float().numpy())
+        return PackedMatrix(self.format, self.preconditioner.width, *arrays)
+
+    def integers(self, x: Tensor) -> NDArray[np.int64]:
+        """What the datapath is given for an input of the layer, as [vectors, padded width]."""
+        kernel, inputs, _ = self._runner
+        values, _ = kernel.integers(self.geometry.unfold(x.detach())[0].float().contiguous().numpy(), inputs)
+        return values.reshape(-1, values.shape[-1])
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        kernel, inputs, bias = self._runner
+        return torch.from_numpy(kernel.multiply(vectors.detach().numpy(), inputs, bias))
+
+    def effective(self) -> tuple[Tensor, Tensor]:
+        weight = self.preconditioner.original_weights(torch.from_numpy(self.matrix.dequantize()))
+        return weight, torch.from_numpy(self._runner[2]) - weight @ self.preconditioner.terms()[0]
+
+    def extra_repr(self) -> str:
+        shape = f"{self.geometry.width} -> {self.geometry.outputs}"
+        return f"{shape}, lattice={self.format.lattice}, bases={self.format.bases}, act_bits={self.act_bits}"
+
+    def refresh(self) -> None:
+        """Call after changing a buffer."""
+        vars(self).pop("_runner", None)
+
+    @cached_property
+    def _runner(self) -> tuple[Kernel, Inputs, Floats]:
+        mean, gain = self.preconditioner.terms()
+        step = 0.0 if self.input_step is None else self.input_step.item()
+        limit = activation_limit(self.act_bits)
+        inputs = Inputs(mean.numpy(), gain.numpy(), self.preconditioner.passes, limit, step, float(self.clip))
+        bias = torch.zeros(len(self.steps)) if self.bias is None else self.bias
+        return Kernel(self.matrix), inputs, bias.numpy()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.refresh()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy must read its own buffers, not copies of the views of ours.
+        return {key: value for key, value in super().__getstate__().items() if key != "_runner"}

@@ -1,0 +1,129 @@
+"""ORP's own solvers: `geo`, which needs no data, and `ref`, which refits its scales to the inputs."""
+
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nomac.network.matmul import product
+from nomac.network.precondition import Floats, floored
+from nomac.network.threads import threads
+from nomac.shift.format import BLOCK, GROUP, PAIRS, Format, PackedMatrix, Pairs, pack
+
+_RIDGE = 1e-2
+_CHUNK = 2**22  # elements of `ref`'s normal equations to hold at once
+
+
+def smoothing(magnitude: Tensor) -> Tensor:
+    """Each channel's scale, from its largest magnitude (language) or its RMS (vision).
+
+    The root moves half of an outlier into the weights, where it would otherwise only move the problem.
+    """
+    return floored(magnitude.square()) ** 0.25
+
+
+def solve(weight: Tensor, format: Format, gram: Tensor | None = None) -> PackedMatrix:
+    """`geo` for a weight of [rows, width]; with the inputs' E[x x^T], `ref`."""
+    rows, width = weight.shape
+    shape = (rows, width // BLOCK, PAIRS)
+    pairs = Pairs(
+        np.empty(shape, np.uint8),
+        np.empty(shape, np.uint8),
+        np.empty(shape, bool),
+        np.empty(shape[:2], np.uint8),
+    )
+    groups = -(-width // GROUP)
+    bases, scales = torch.zeros(rows, groups, 2, GROUP), torch.zeros(rows, groups, 2)
+    threads()
+    outputs = (pairs.first, pairs.second, pairs.negative, pairs.strides, bases.numpy(), scales.numpy())
+    _project(weight.numpy(), np.array(format.levels, np.float32), format.bases, *outputs)
+    if gram is not None:
+        gram = F.pad(gram, (0, -width % GROUP) * 2)
+        pull = product(F.pad(weight, (0, -width % GROUP)), gram)
+        size = max(1, _CHUNK // (2 * groups * max(2 * groups, GROUP)))
+        parts = zip(pull.split(size), bases.split(size), scales.split(size), strict=True)
+        scales = torch.cat([_regress(gram, *part) for part in parts])
+    # A little over, so that rounding the step to bf16 cannot push a scale past its limit.
+    steps = (scales.abs().amax((1, 2)) * (1.004 / format.scale_limit)).bfloat16().float()
+    integers = (scales / steps[:, None, None]).nan_to_num(0, 0, 0).round().to(torch.int8)
+    return PackedMatrix(format, width, pack(pairs, format), integers.numpy(), steps.numpy())
+
+
+def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tensor:
+    """Minimise (w - A c)^T G (w - A c) + ridge |c - c_geo|^2 for each row. A's columns are its groups' bases."""
+    rows, groups = scales.shape[:2]
+    normal = torch.zeros(rows, groups, 2, groups, 2)
+    for group in range(groups):
+        start, end = group * GROUP, (group + 1) * GROUP
+        image = product(bases[:, group].flatten(0, 1), gram[:end, start:end]).view(
+            rows, 2, group + 1, 1, GROUP
+        )
+        normal[:, group, :, : group + 1] = torch.linalg.vecdot(image, bases[:, None, : group + 1])
+    normal = normal.view(rows, 2 * groups, 2 * groups).double()
+    normal = normal.tril() + normal.tril(-1).mT
+    target = torch.linalg.vecdot(bases, pull.view(rows, groups, 1, GROUP)).flatten(1)
+    diagonal = normal.diagonal(dim1=1, dim2=2)
+    ridge = _RIDGE * diagonal + 1e-6 * diagonal.mean(1, keepdim=True) + 1e-30
+    diagonal += ridge
+    return torch.linalg.solve(normal, target + ridge * scales.flatten(1)).float().view_as(scales)
+
+
+@numba.njit(cache=True, parallel=True)
+def _project(
+    weight: Floats, levels: Floats, count: int, first: NDArray, second: NDArray, negative: NDArray,
+    strides: NDArray, bases: Floats, scales: Floats,
+) -> None:  # fmt: skip
+    for row in numba.prange(len(weight)):
+        codes, residual = np.empty(GROUP, np.uint8), np.empty(GROUP, np.float32)
+        for group in range(bases.shape[1]):
+            w = weight[row, group * GROUP : (group + 1) * GROUP]
+            b1, b2 = bases[row, group, 0], bases[row, group, 1]
+            c1, length = _primary(w, levels, codes, b1, residual)
+            overlap = 0.0
+            for start in range(0, len(w), BLOCK):
+                block = (group * GROUP + start) // BLOCK
+                stride = _best_stride(residual[start:], b1[start:]) if count == 2 else 0
+                strides[row, block] = stride
+                for pair in range(PAIRS):
+                    i, j = start + pair, start + PAIRS + (pair ^ stride)
+                    gain = residual[i] * b1[j] - residual[j] * b1[i] if count == 2 else 0.0
+                    sign = (count - 1) * (-1 if gain < 0 else 1)
+                    b2[i], b2[j] = sign * b1[j], -sign * b1[i]
+                    first[row, block, pair], second[row, block, pair] = codes[i], codes[j]
+                    negative[row, block, pair] = gain < 0
+                    overlap += abs(gain)
+            # The bases are orthogonal and equally long, so each scale is a projection by itself.
+            scales[row, group, 0], scales[row, group, 1] = c1, overlap / length
+
+
+@numba.njit(cache=True, fastmath=True)
+def _primary(w: Floats, levels: Floats, codes: NDArray, b1: Floats, residual: Floats) -> tuple[float, float]:
+    """Round w, scaled to span the lattice, to b1, and take the Gram-Schmidt residual. Returns c1 and |b1|^2."""
+    unit, along, length = np.abs(w).max() / np.abs(levels).max(), 0.0, 0.0
+    codes[:] = 0
+    for k in range(1, len(levels)):
+        threshold = np.float32(unit * (levels[k - 1] + levels[k]) / 2)
+        for i in range(len(w)):
+            codes[i] += w[i] > threshold
+    for i in range(len(w)):
+        b1[i] = levels[codes[i]]
+        along, length = along + w[i] * b1[i], length + b1[i] * b1[i]
+    for i in range(len(w)):
+        residual[i] = w[i] - along / length * b1[i]
+    return along / length, length
+
+
+@numba.njit(cache=True, fastmath=True)
+def _best_stride(residual: Floats, b1: Floats) -> int:
+    """The stride whose b2, with the best signs, overlaps the residual most."""
+    best, most = 0, np.float32(-1)
+    for stride in range(PAIRS):
+        overlap = np.float32(0)
+        for i in range(PAIRS):
+            j = PAIRS + (i ^ stride)
+            overlap += abs(residual[i] * b1[j] - residual[j] * b1[i])
+        if overlap > most:
+            best, most = stride, overlap
+    return best

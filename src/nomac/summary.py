@@ -1,0 +1,70 @@
+"""A conversion's outcome in a few plain lines."""
+
+import re
+from collections import defaultdict
+
+from nomac.ages import spoken
+from nomac.record import Record
+
+
+def headline(record: Record) -> list[str]:
+    totals, settings = record.totals, record.settings
+    layers = (
+        f"{len(record.layers)} layers ({amount(totals['weights'])} weights, {totals['share']:.0%} of all)"
+    )
+    if record.target == "shift":
+        counts = totals["multiplications"]
+        left = sum(counts["remaining"].values())
+        parts = ", ".join(f"{use} {amount(count)}" for use, count in counts["remaining"].items())
+        return [
+            f"Quantized {layers} with {settings['method']}.",
+            f"Stored: {totals['bits']:.2f} bits a weight. Activations: {settings['act_bits']} bits.",
+            f"Multiplications a {counts['per']}: {amount(left)} of the original {amount(counts['original'])} ({parts}).",
+        ]
+    lines = [
+        f"Calibrated {layers} with {settings['method']}.",
+        f"Hardware: {totals['hardware']} at an age of {spoken(totals['age'])}, on {totals['tiles']} tiles.",
+    ]
+    lines += [
+        f"Score under {name}: {run[0]:.4g} to {min(run) if name == 'tune' else run[-1]:.4g}."
+        for name, run in totals["history"].items()
+        if run
+    ]
+    shares = {name: layer["error_share"] for name, layer in record.layers.items() if layer["error_share"]}
+    if worst := sorted(shares, key=shares.__getitem__, reverse=True)[:3]:
+        named = ", ".join(f"{name} {shares[name]:.0%}" for name in worst)
+        lines.append(f"Largest shares of the error: {named}. --exclude keeps a layer digital.")
+    return lines
+
+
+def left_in_float(record: Record) -> list[str]:
+    """A line for each reason. Layers whose names differ only in one number are named together."""
+    reasons: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, reason in record.left_in_float.items():
+        before, number, after = [*re.split(r"(?<![^.])(\d+)(?![^.])", name, maxsplit=1), "", ""][:3]
+        reasons[reason][before, after].append(number)
+
+    def together(before: str, after: str, numbers: list[str]) -> str:
+        return (
+            before + (numbers[0] if len(numbers) == 1 else "{" + ",".join(numbers) + "}") + after
+            or "the model"
+        )
+
+    return [
+        f"{', '.join(together(*ends, numbers) for ends, numbers in names.items())}: {reason}"
+        for reason, names in reasons.items()
+    ]
+
+
+def describe(record: Record) -> str:
+    left = [f"  {line}" for line in left_in_float(record)]
+    return "\n".join(
+        [*headline(record), *record.notes, "Left in float:" if left else "No matrix is left in float.", *left]
+    )
+
+
+def amount(count: float) -> str:
+    size, unit = next(
+        ((size, unit) for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if count >= size), (1, "")
+    )
+    return f"{count / size:.4g}{unit}"
