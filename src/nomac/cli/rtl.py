@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from nomac.shift.format import Format
 
 _FILES = {"engine.v", "core.v", "design.json"}
-_LATTICES = {2: "wide2", 3: "pot3", 4: "sum4"}
 _COLUMNS = {
     "gates": ("gates", ",d"),
     "registers": ("registers", ",d"),
@@ -53,6 +52,7 @@ def rtl(
     as_json: Json = False,
 ) -> None:
     """Write a shift-and-add engine as Verilog, and cost its core against multipliers."""
+    import nomac
     from nomac.files import check_folder, new_folder
     from nomac.rtl import compare as comparison
     from nomac.rtl.core import Core
@@ -75,7 +75,7 @@ def rtl(
     weights, activity = ShiftWeights(_format(bits, bases, lattice), group_scales), None
     source = "seeded Gaussian weights and activations. Pass --model and --data for a real layer's"
     if model and data:
-        layer, act_bits, activity = _real_layer(model, layer, data)
+        layer, act_bits, activity = real_layer(nomac.load(model), layer, data)
         weights, source = ShiftWeights.of(activity[0]), f"the weights and activations of {layer}"
     design = Design(weights, 8 if act_bits is None else act_bits, lanes, tokens, width, hadamard)
     if library and has_icarus():
@@ -102,11 +102,13 @@ def _owned(folder: Path) -> set[str]:
 
 
 def _format(bits: int | None, bases: int | None, lattice: str | None) -> "Format":
+    from nomac.settings import ShiftSettings
+    from nomac.shift.fitting import format_for
     from nomac.shift.format import LATTICES, Format
 
     if lattice is not None and lattice not in LATTICES:
         raise NomacError(f"There is no lattice {lattice!r}. Choose from {', '.join(LATTICES)}.")
-    format = Format(lattice or _LATTICES[bits or 3], bases or 2)
+    format = Format(lattice or format_for(bits or 3, ShiftSettings()).lattice, bases or 2)
     if bits and bits != format.bits:
         raise NomacError(f"The lattice {lattice} has {format.bits} bits, not {bits}.")
     return format
@@ -128,24 +130,21 @@ def _gaussian(design: "Design") -> "Activity":
     ).round().long().numpy()
 
 
-def _real_layer(folder: Path, name: str | None, data: Path) -> tuple[str, int, "Activity"]:
-    """The layer's name, its activations' bits, and its weights with its inputs on one sample of `data`."""
-    import nomac
+def real_layer(model: Any, name: str | None, data: Path) -> tuple[str, int, "Activity"]:
+    """A layer's name, its activations' bits, and its weights with its inputs on one sample of `data`."""
     from nomac.network import readers
     from nomac.network.matrix import converted_layers
     from nomac.shift.layer import ShiftLayer
 
-    readers.check_path(data)
-    model = nomac.load(folder)
     layers = {key: layer for key, layer in converted_layers(model).items() if isinstance(layer, ShiftLayer)}
     if not layers:
-        raise NomacError(f"{folder} has no shift-and-add layers. Make one with nomac quantize.")
+        raise NomacError("The model has no shift-and-add layers. Make one with nomac quantize.")
     name = name or list(layers)[len(layers) // 2]
     if name not in layers:
-        raise NomacError(f"{folder} has no converted layer {name!r}. Its first is {next(iter(layers))}.")
+        raise NomacError(f"The model has no converted layer {name!r}. Its first is {next(iter(layers))}.")
     layer, inputs = layers[name], []
-    layer.register_forward_pre_hook(lambda _, args: inputs.append(layer.integers(args[0])))
-    next(iter(readers.read(data, model, 1, None, calibrating=True, labelled=False))).run(model)
+    with layer.register_forward_pre_hook(lambda _, args: inputs.append(layer.integers(args[0]))):
+        next(iter(readers.read(data, model, 1, None, calibrating=True, labelled=False))).run(model)
     if not inputs:
         raise NomacError(f"The first sample of {data} does not reach {name}. Choose another with --layer.")
     return name, layer.act_bits, (layer.matrix, inputs[0])

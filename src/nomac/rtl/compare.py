@@ -28,12 +28,12 @@ def compare(
     """The cost of the core of `design`, and of each multiplier's at the same size, by name."""
     designs = (design.weights, *MULTIPLIERS)
     return {
-        weights.name: cost_on(replace(design, weights=weights), library, activity)
+        weights.name: _cost_on(replace(design, weights=weights), library, activity)
         for weights in track(designs, "Synthesizing")
     }
 
 
-def cost_on(design: Design, library: Library | None, activity: Activity | None) -> Cost:
+def _cost_on(design: Design, library: Library | None, activity: Activity | None) -> Cost:
     """The core's cost, with its energy on that layer. A multiplier rounds the layer to its own codes."""
     if activity is None:
         return core_cost(design, library)

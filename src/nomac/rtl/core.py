@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
+import numpy as np
 from amaranth.hdl import Cat, Module, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
+from numpy.typing import NDArray
 
 from nomac.rtl.arithmetic import Columns, add_row, carry_save, compress, wire
 from nomac.rtl.digits import Digit, Recoding
@@ -46,6 +48,12 @@ class CoreShape:
         digits = self.recoding.digits
         depth = max(0.5 + 0.5 * math.log2(len(digit.choices)) + 0.5 * digit.has_sign for digit in digits)
         return round(math.sqrt(1 + 2 * self.lanes * len(digits) * 1.5**depth)) - 1
+
+    def terms(self, weights: NDArray[np.int64], operands: NDArray[np.int64] | int) -> NDArray[np.int64]:
+        """What the lanes add for these weights and unsigned operands."""
+        distinct, inverse = np.unique(weights, return_inverse=True)
+        surplus = [self.recoding.surplus(weight, self.operand_bits) for weight in distinct.tolist()]
+        return weights * operands + np.array(surplus)[inverse]
 
 
 class Core(wiring.Component):

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from amaranth.lib import wiring
 
-from nomac.rtl.core import Core
+from nomac.rtl.core import Core, CoreShape
 from nomac.rtl.design import Design
 from nomac.rtl.liberty import Library, area
 from nomac.rtl.switching import Workload, edges_per_cycle
@@ -37,11 +37,15 @@ def core_cost(design: Design, library: Library | None = None, workload: Workload
     shape = replace(design.core, tokens=1)
     if library is None:
         return Cost.of(generic(Core(shape)))
-    timing = best_mapping(Core(shape), library)
+    return mapped_cost(best_mapping(Core(shape), library), shape, workload)
+
+
+def mapped_cost(timing: Timing, shape: CoreShape, workload: Workload | None) -> Cost:
+    """The cost of one netlist of `Core(shape)`."""
     cost = replace(Cost.of(timing.netlist), delay_ns=timing.period, area=total_area(timing))
     if workload is None:
         return cost
-    picojoules = cycle_energy(timing, edges_per_cycle(timing, shape, workload)) / (2 * design.lanes)
+    picojoules = cycle_energy(timing, edges_per_cycle(timing, shape, workload)) / (2 * shape.lanes)
     return replace(cost, femtojoules_per_op=1e3 * picojoules, tops_per_watt=1 / picojoules)
 
 

@@ -1,18 +1,17 @@
 """A layer as memory images for the engine, with test vectors and a self-checking testbench."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from amaranth.hdl import Const, Shape
+from amaranth.hdl import Shape, unsigned
 from numpy.typing import NDArray
 
 from nomac.errors import NomacError
-from nomac.rtl.core import CoreShape
 from nomac.rtl.design import Design
 from nomac.rtl.engine import Engine
+from nomac.rtl.hexfile import hex_lines
 from nomac.rtl.verilog import ENGINE, render, to_verilog
 from nomac.rtl.weights import Image, ShiftWeights
 from nomac.shift.format import BLOCK, GROUP, PackedMatrix
@@ -40,9 +39,9 @@ def export_memory(
         raise NomacError(f"Test vectors from {x.min()} to {x.max()} do not fit {act_bits} bits.")
     x = np.pad(x, ((0, -len(x) % tokens), (0, 0)))
     expected = np.concatenate([accumulate(vector[None], matrix) for vector in x])
-    files = simulation(design, ShiftWeights.of(matrix).image(matrix), x, expected, name)
+    files = simulation(design, design.weights.image(matrix), x, expected, name)
     files["engine.v"] = to_verilog(Engine(design))
-    files["steps.hex"] = hex_lines(matrix.steps.view(np.uint32).tolist(), 32)
+    files["steps.hex"] = hex_lines(unsigned(32), matrix.steps.view(np.uint32))
     files["layer.json"] = json.dumps({"layer": name, "rows": len(matrix.steps), **design.summary}, indent=2)
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in files.items():
@@ -69,20 +68,18 @@ def simulation(
     rows, width, _ = image.lanes.shape
     batches = len(x) // design.tokens
     image = image.padded(design.lanes)
-    blocks = x.reshape(-1, BLOCK).tolist()
     payloads = {
-        "inputs": [{"values": block, "shift": shift} for block in blocks] if design.hadamard else blocks,
-        "weights": _words(image, design.lanes // BLOCK),
-        "scales": [] if image.scales is None else image.scales.reshape(-1, design.weights.sums).tolist(),
-        "offsets": _offsets(design, image).tolist(),
-        "results": expected.reshape(batches, design.tokens, rows).swapaxes(1, 2).ravel().tolist(),
+        "inputs": {"values": x, "shift": np.full(x.size // BLOCK, shift)} if design.hadamard else x,
+        "weights": image.blocks,
+        "scales": image.scales,
+        "offsets": _offsets(design, image),
+        "results": expected.reshape(batches, design.tokens, rows).swapaxes(1, 2),
     }
     files, streams = {}, []
     for stream, shape in (design.streams | {"results": design.streams["offsets"]}).items():
-        bits = Shape.cast(shape).width
-        words = [Const.cast(Const(payload, shape)).value for payload in payloads[stream]]
-        files[f"{stream}.hex"] = hex_lines(words, bits)
-        streams.append(_Stream(stream, bits, len(words), 1 if stream == "inputs" else batches))
+        files[f"{stream}.hex"] = text = hex_lines(shape, payloads[stream])
+        repeats = 1 if stream == "inputs" else batches
+        streams.append(_Stream(stream, Shape.cast(shape).width, text.count("\n"), repeats))
     values = {"blocks": width // BLOCK, "rows": rows, "passes": passes}
     files["testbench.v"] = render(
         "testbench.v",
@@ -97,29 +94,9 @@ def simulation(
 
 
 def _offsets(design: Design, image: Image) -> NDArray[np.int64]:
-    """For each row, minus what the cores give for x = 0, wrapped to the result's width."""
-    terms = lane_terms(design.core, image.lanes, 2 ** (design.act_bits - 1))
+    """For each row, minus what the cores give for x = 0."""
+    terms = design.core.terms(image.lanes, 2 ** (design.act_bits - 1))
     if image.scales is not None:
         groups = np.add.reduceat(terms, np.arange(0, terms.shape[1], GROUP), axis=1)
-        terms = lane_terms(design.scale_core, image.scales, groups)
-    half = 2 ** (design.result_bits - 1)
-    return (half - terms.sum((1, 2))) % (2 * half) - half
-
-
-def lane_terms(shape: CoreShape, weights: Integers, operands: Integers | int) -> NDArray[np.int64]:
-    """What a core's lanes add for these weights and unsigned operands."""
-    distinct, inverse = np.unique(weights, return_inverse=True)
-    surplus = np.array([shape.recoding.surplus(weight, shape.operand_bits) for weight in distinct.tolist()])
-    return weights * operands + surplus[inverse]
-
-
-def _words(image: Image, slots: int) -> list[list[dict]]:
-    """Each row's micro-blocks, `slots` to a word."""
-    fields = (values.reshape(-1, *values.shape[2:]).tolist() for values in image.blocks.values())
-    blocks = [dict(zip(image.blocks, block, strict=True)) for block in zip(*fields, strict=True)]
-    return [blocks[start : start + slots] for start in range(0, len(blocks), slots)]
-
-
-def hex_lines(words: Iterable[int], bits: int) -> str:
-    """One word a line, for `$readmemh`."""
-    return "".join(f"{word % 2**bits:0{-(-bits // 4)}x}\n" for word in words)
+        terms = design.scale_core.terms(image.scales, groups)
+    return -terms.sum((1, 2))

@@ -5,11 +5,12 @@ from itertools import product
 from statistics import fmean
 
 import numpy as np
+from amaranth.lib import data
 from numpy.typing import NDArray
 
 from nomac.rtl.core import CoreShape
+from nomac.rtl.hexfile import hex_lines
 from nomac.rtl.liberty import Library, is_clock_gate
-from nomac.rtl.memory import hex_lines, lane_terms
 from nomac.rtl.programs import icarus, yosys
 from nomac.rtl.synthesis import Gate, Net
 from nomac.rtl.timing import EDGES, Timing
@@ -42,10 +43,8 @@ def edges_per_cycle(timing: Timing, shape: CoreShape, workload: Workload) -> dic
     netlist, library = timing.netlist, timing.library
     unsigned = workload.activations + 2 ** (shape.operand_bits - 1)
     stimulus = _stimulus(shape, workload.weights, unsigned)
-    driven = [net for port in stimulus[0] for net in netlist.ports[port]]
-    words = [
-        _join([(value, len(netlist.ports[port])) for port, value in cycle.items()]) for cycle in stimulus
-    ]
+    ports = dict.fromkeys(stimulus, 1) | {"operands": shape.operands, "controls": shape.controls}
+    driven, cycles = [net for port in ports for net in netlist.ports[port]], len(stimulus["load"])
     outputs = [net for gate in netlist.gates for net in gate.outputs.values()]
     nets = [*netlist.ports["clk"], *driven, *outputs]
     bench = render(
@@ -56,62 +55,47 @@ def edges_per_cycle(timing: Timing, shape: CoreShape, workload: Workload) -> dic
         delays=[(net, *(round(1e3 * fmean(timing.delays[net, e] or [0])) for e in EDGES)) for net in outputs],
         instances=[_instance(gate, library) for gate in netlist.gates],
         totals=[_name(net) for net in netlist.ports["totals"]],
-        cycles=len(words),
+        cycles=cycles,
         warm_up=_LATENCY,
         half_period=round(2e3 * timing.period),  # energy does not depend on it, once all has settled
     )
-    files = {"bench.v": bench, "cells.v": _models(timing), "stimulus.hex": hex_lines(words, len(driven))}
+    files = {
+        "bench.v": bench,
+        "cells.v": _models(timing),
+        "stimulus.hex": hex_lines(data.StructLayout(ports), stimulus),
+    }
     report = [int(line, 16) for line in icarus(files, "report.txt").split()]
-    _check(report[_LATENCY : len(words)], shape, workload.weights, unsigned)
-    edges = report[len(words) :]
-    return {net: edges[int(net)] / (len(words) - _LATENCY) for net in nets}
+    _check(report[_LATENCY:cycles], shape, workload.weights, unsigned)
+    edges = report[cycles:]
+    return {net: edges[int(net)] / (cycles - _LATENCY) for net in nets}
 
 
 def _stimulus(
     shape: CoreShape, weights: NDArray[np.int64], unsigned: NDArray[np.int64]
-) -> list[dict[str, int]]:
-    """The value of each input port in each cycle. The accumulator starts again with each tile."""
+) -> dict[str, NDArray]:
+    """Each input port's value in each cycle. The accumulator starts again with each tile."""
     tiles, tokens, _ = unsigned.shape
-    recoding = shape.recoding
-    controls = [
-        _join([(recoding.control(w), recoding.control_bits) for w in tile.ravel().tolist()])
-        for tile in weights
-    ]
-    cycles = []
-    for cycle in range(tiles * tokens + _LATENCY):
-        tile, token = divmod(cycle % (tiles * tokens), tokens)
-        cycles.append(
-            {
-                "operands": _join(
-                    [(operand, shape.operand_bits) for operand in unsigned[tile, token].tolist()]
-                ),
-                "controls": controls[tile],
-                "advance": 1,
-                "load": int(token == 0),
-                "accumulate": int(cycle >= _LATENCY),
-                "keep": int(token != _LATENCY),
-            }
-        )
-    return cycles
+    cycle = np.arange(tiles * tokens + _LATENCY)
+    tile, token = np.divmod(cycle % (tiles * tokens), tokens)
+    return {
+        "operands": unsigned[tile, token],
+        "controls": np.vectorize(shape.recoding.control)(weights)[tile],
+        "advance": np.ones_like(cycle),
+        "load": token == 0,
+        "accumulate": cycle >= _LATENCY,
+        "keep": token != _LATENCY,
+    }
 
 
 def _check(
     totals: list[int], shape: CoreShape, weights: NDArray[np.int64], unsigned: NDArray[np.int64]
 ) -> None:
     """A netlist that computed something else would switch differently too."""
-    terms = lane_terms(shape, weights[:, None], unsigned[:, :, None])
+    terms = shape.terms(weights[:, None], unsigned[:, :, None])
     expected = terms.sum(-1).cumsum(1).reshape(-1, shape.sums) % 2**shape.sum_bits
     found = [[sum(halves) % 2**shape.sum_bits for halves in shape.totals.from_bits(word)] for word in totals]
     if found != expected.tolist():
         raise RuntimeError("The mapped netlist does not compute the core's sums.")
-
-
-def _join(fields: list[tuple[int, int]]) -> int:
-    """(value, bits) fields as one number, the first lowest."""
-    word = 0
-    for value, bits in reversed(fields):
-        word = word << bits | value
-    return word
 
 
 def _name(net: Net) -> str:

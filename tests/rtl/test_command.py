@@ -1,0 +1,106 @@
+"""`nomac rtl`, and a real converted layer."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from rtl.support import assert_lint_clean, assert_passes
+from typer.testing import CliRunner
+
+import nomac
+from nomac.cli import app
+from nomac.cli.rtl import real_layer
+from nomac.errors import NomacError
+from nomac.rtl import compare
+from nomac.rtl.memory import export_memory
+from nomac.rtl.weights import IntegerWeights
+
+SMALL = ("--bits", "2", "--bases", "1", "--act-bits", "2", "--width", "64", "--tokens", "1", "--no-hadamard")
+
+
+@pytest.fixture(autouse=True)
+def one_small_multiplier(monkeypatch):
+    monkeypatch.setattr(compare, "MULTIPLIERS", (IntegerWeights(2),))
+
+
+def rtl(*arguments):
+    return CliRunner().invoke(app, ["rtl", *map(str, arguments)], catch_exceptions=False).stdout
+
+
+def test_a_real_converted_layer_is_exact(text, tmp_path):
+    name = "transformer.h.0.mlp.c_fc"
+    model = nomac.quantize("distilbert/distilgpt2", text, include=name, samples=2, seq_len=64)
+    _, act_bits, (matrix, x) = real_layer(model, name, text)
+    rows = slice(None, None, 256)
+    matrix = replace(matrix, packed=matrix.packed[rows], steps=matrix.steps[rows].copy())
+    design = export_memory(matrix, act_bits, x[:4], name, tmp_path)
+    assert not design.weights.grouped, "the default solver's layers must fit the engine without a scale stage"
+    assert_passes(tmp_path, 4 * 12)
+
+
+def test_without_a_library_it_counts_gates(tmp_path):
+    printed = rtl("-o", tmp_path / "out", *SMALL)
+    cost = json.loads((tmp_path / "out/design.json").read_text())["cores"]["one basis, wide2"]
+    assert cost["gates"] > 32 and cost["depth"] > 4 and cost["area"] is None
+    assert f"{cost['gates']:,}" in printed and "int2, radix 4" in printed and "--liberty" in printed
+    assert_lint_clean(tmp_path / "out/core.v")
+
+
+def test_with_a_library_it_gives_delay_area_and_energy(liberty_file, tmp_path):
+    result = json.loads(rtl("-o", tmp_path, *SMALL, "--liberty", liberty_file, "--json"))
+    assert result["library"] == "toy" and "Gaussian" in result["note"] and len(result["cores"]) == 2
+    for cost in result["cores"].values():
+        # The toy library's cells take at least 0.1 ns and 1 unit of area each.
+        assert cost["delay_ns"] > 0.1 * cost["depth"] and cost["area"] > cost["gates"]
+        assert cost["tops_per_watt"] == pytest.approx(1e3 / cost["femtojoules_per_op"])
+
+
+def test_without_icarus_it_says_how_to_get_energy(liberty_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "MULTIPLIERS", ())
+    monkeypatch.setenv("PATH", str(tmp_path))
+    printed = rtl("-o", tmp_path / "out", *SMALL, "--liberty", liberty_file)
+    assert "delay, ns" in printed and "TOPS/W" not in printed and "apt install iverilog" in printed
+
+
+def test_a_model_gives_the_format(folders, text, tmp_path):
+    nomac.save(
+        nomac.quantize(folders["llama"], method="geo", bits=2, bases=1, act_bits=4), tmp_path / "model"
+    )
+    options = (
+        "-o",
+        tmp_path / "out",
+        "--model",
+        tmp_path / "model",
+        "--data",
+        text,
+        "--no-compare",
+        "--json",
+    )
+    with pytest.raises(NomacError, match="no converted layer 'missing'"):
+        rtl(*options, "--layer", "missing")
+    result = json.loads(rtl(*options, "--no-hadamard"))
+    assert (result["name"], result["act_bits"]) == ("one basis, pot2, group scales", 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--lattice", "pot5"), "no lattice 'pot5'"),
+        (("--lattice", "pot3", "--bits", "4"), "has 3 bits, not 4"),
+        (("--act-bits", "0"), "act_bits must be from 2 to 16"),
+        (("--liberty", "missing.lib"), "Cannot read the Liberty file"),
+        (("--model", "folder"), "go together"),
+        (("--model", "folder", "--data", "text", "--bits", "3"), "the layer gives the bits"),
+    ],
+)
+def test_bad_options_are_named_and_write_nothing(arguments, message, tmp_path):
+    with pytest.raises(NomacError, match=message):
+        rtl("-o", tmp_path / "out", *arguments)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "engine.v").write_text("mine")
+    with pytest.raises(NomacError, match="holds other files"):
+        rtl("-o", tmp_path)
+    assert (tmp_path / "engine.v").read_text() == "mine"
