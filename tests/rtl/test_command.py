@@ -76,7 +76,7 @@ def test_a_model_gives_the_format(folders, text, tmp_path):
         "--no-compare",
         "--json",
     )
-    with pytest.raises(NomacError, match="no converted layer 'missing'"):
+    with pytest.raises(NomacError, match="'missing' is no converted layer"):
         rtl(*options, "--layer", "missing")
     result = json.loads(rtl(*options, "--no-hadamard"))
     assert (result["name"], result["act_bits"]) == ("one basis, pot2, group scales", 4)

@@ -44,7 +44,7 @@ def rtl(
     model: Annotated[
         Path | None, Option(help="A folder from quantize: take a layer's format and weights.")
     ] = None,
-    layer: Annotated[str | None, Option(help="That layer's name. By default the middle one.")] = None,
+    layer: Annotated[str | None, Option(help="That layer's name. By default the first.")] = None,
     data: Annotated[
         Path | None, Option(help="Inputs for --model, which give the layer's activations.")
     ] = None,
@@ -133,16 +133,13 @@ def _gaussian(design: "Design") -> "Activity":
 def real_layer(model: Any, name: str | None, data: Path) -> tuple[str, int, "Activity"]:
     """A layer's name, its activations' bits, and its weights with its inputs on one sample of `data`."""
     from nomac.network import readers
-    from nomac.network.matrix import converted_layers
+    from nomac.network.matrix import find_layer
     from nomac.shift.layer import ShiftLayer
 
-    layers = {key: layer for key, layer in converted_layers(model).items() if isinstance(layer, ShiftLayer)}
-    if not layers:
-        raise NomacError("The model has no shift-and-add layers. Make one with nomac quantize.")
-    name = name or list(layers)[len(layers) // 2]
-    if name not in layers:
-        raise NomacError(f"The model has no converted layer {name!r}. Its first is {next(iter(layers))}.")
-    layer, inputs = layers[name], []
+    name, layer = find_layer(model, name)
+    if not isinstance(layer, ShiftLayer):
+        raise NomacError(f"{name} is not a shift-and-add layer. Make one with nomac quantize.")
+    inputs = []
     with layer.register_forward_pre_hook(lambda _, args: inputs.append(layer.integers(args[0]))):
         next(iter(readers.read(data, model, 1, None, calibrating=True, labelled=False))).run(model)
     if not inputs:

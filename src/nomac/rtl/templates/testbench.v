@@ -1,5 +1,6 @@
 // Checks {{ engine }} against the integer reference, on the layer {{ name }}.
 // In this folder: iverilog -o testbench engine.v testbench.v && vvp testbench
+// Or, faster for a large layer: verilator --binary --top-module testbench *.v && obj_dir/Vtestbench
 // Each stream pauses at random in 1 cycle of 4. With +steady none does.
 module testbench;
   reg clk = 0, rst = 1;

@@ -1,0 +1,141 @@
+"""Each core's delay, area and energy beside the KL that its format reaches: tables and a plot.
+
+python benchmarks/rtl.py DATA
+
+KL comes from the results of shift.py, in the same --out folder. OpenSTA checks the delays.
+"""
+
+import re
+import subprocess
+from dataclasses import asdict, replace
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from common import SMOLLM, Results, parser
+
+import nomac
+from nomac.cli.rtl import real_layer
+from nomac.rtl.compare import MULTIPLIERS
+from nomac.rtl.core import Core
+from nomac.rtl.cost import best_mapping, mapped_cost, total_area
+from nomac.rtl.design import Design
+from nomac.rtl.engine import Decoder
+from nomac.rtl.liberty import Library
+from nomac.rtl.switching import Workload
+from nomac.rtl.weights import IntegerWeights, ShiftWeights
+from nomac.shift.format import Format
+
+LAYER = "model.layers.15.mlp.up_proj"
+# Each core, the options that quantize the layer for it, and its row among shift.py's results.
+SHIFTS = {
+    ShiftWeights(Format("pot3", 1)): ({"bases": 1}, "joint, one basis"),
+    ShiftWeights(Format("wide2")): ({"bits": 2}, "joint, 2 bits"),
+    ShiftWeights(Format("pot3")): ({}, "joint"),
+    ShiftWeights(Format("pot3"), grouped=True): ({"method": "ref"}, "ref"),
+    ShiftWeights(Format("sum4")): ({"bits": 4}, "joint, 4 bits"),
+}
+ARRAY, RADIX_4 = IntegerWeights(4, radix=2), IntegerWeights(4)
+
+
+@cache
+def activity(**options):
+    text = arguments.data / "wikitext2"
+    model = nomac.quantize(SMOLLM, text / "valid.txt", include=LAYER, samples=4, **options)
+    return real_layer(model, LAYER, text / "test.txt")[2]
+
+
+def measure(weights):
+    design = Design(weights, tokens=1)
+    # The multipliers round the most exact of our layers to their own codes.
+    matrix, x = activity(**SHIFTS[weights][0]) if weights in SHIFTS else activity(bits=4)
+    timing = best_mapping(Core(design.core), library)
+    cost = mapped_cost(timing, design.core, Workload.sample(weights.image(matrix).lanes, x, design.lanes))
+    return asdict(cost) | {
+        "name": weights.name,
+        "product": cost.area * cost.delay_ns,
+        "opensta_ns": opensta_period(timing.netlist),
+        "decoder_area": total_area(best_mapping(Decoder(design), library)),
+    }
+
+
+def opensta_period(netlist):
+    inputs = [net for port, nets in netlist.ports.items() if port != "totals" for net in nets]
+    ports = ", ".join(f"n{net}" for net in inputs)
+    lines = [f"module core ({ports});", f"input {ports};"]
+    for k, gate in enumerate(netlist.gates):
+        pins = ", ".join(f".{pin}(n{net})" for pin, net in (gate.inputs | gate.outputs).items())
+        lines.append(f"{gate.kind} g{k} ({pins});")
+    script = f"""read_liberty cells.lib; read_verilog core.v; link_design core
+        create_clock -period 100 n{netlist.ports["clk"][0]}; report_worst_slack -digits 4; exit"""
+    with TemporaryDirectory() as folder:
+        Path(folder, "cells.lib").write_text(library.text)
+        Path(folder, "core.v").write_text("\n".join([*lines, "endmodule\n"]))
+        run = subprocess.run(["sta", "-no_splash"], input=script, cwd=folder, capture_output=True, text=True)
+    return 100 - float(re.search(r"worst slack (\S+)", run.stdout)[1])
+
+
+def divergences(weights):
+    """The KL of each method whose weights the core runs, by method."""
+    if weights in SHIFTS:
+        rows = {"nomac": SHIFTS[weights][1]}
+    else:
+        rows = {peer: f"{peer}, {weights.bits} bits" for peer in ("GPTQ", "preconditioned GPTQ")}
+    quality = Results("shift", arguments).saved()
+    return {by: quality[key]["kl"] for by, row in rows.items() if (key := f"SmolLM2-135M/{row}") in quality}
+
+
+def plot(rows, path):
+    import matplotlib.pyplot as plt
+
+    panels = {"delay_ns": "critical path, ns", "area": "area, um2", "femtojoules_per_op": "fJ an operation"}
+    figure, panes = plt.subplots(1, 3, figsize=(11, 4.6), sharey=True, layout="constrained")
+    shown = [weights for weights in (*SHIFTS, *MULTIPLIERS) if divergences(weights)]
+    for axes, (key, label) in zip(panes, panels.items(), strict=True):
+        for k, weights in enumerate(shown):
+            kl = list(divergences(weights).values())
+            style = f"o-C{k}" if weights in SHIFTS else f"s:C{k % 10}"
+            axes.semilogy([rows[f"Core/{weights.name}"][key]] * len(kl), kl, style, label=weights.name)
+        axes.set(xlabel=label, xlim=(0, 1.1 * axes.get_xlim()[1]))
+        axes.grid(alpha=0.3, which="both")
+    panes[0].set_ylabel("KL on SmolLM2-135M (nats)")
+    figure.legend(
+        *panes[0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=4,
+        fontsize=8,
+        title="Circles shift and add. Squares multiply: GPTQ above, and with our preconditioner below.",
+    )
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__).parse_args()
+    library = Library(arguments.data / "liberty/sky130hd_tt.lib.gz")
+    results = Results("rtl", arguments)
+    for weights in (*SHIFTS, *MULTIPLIERS):
+        results.measure(f"Core/{weights.name}", partial(measure, weights))
+
+    rows = results.saved()
+    if all(name in rows for name in results.names):
+        kl = {weights.name: divergences(weights) for weights in (*SHIFTS, *MULTIPLIERS)}
+        columns = {
+            "Delay, ns": "{delay_ns:.2f}",
+            "Area, um2": "{area:,.0f}",
+            "fJ/op": "{femtojoules_per_op:,.0f}",
+            "TOPS/W": "{tops_per_watt:.2f}",
+            "Decoder, um2": "{decoder_area:,.0f}",
+            "KL": lambda row: " / ".join(f"{value:.3f}" for value in kl[row["name"]].values()),
+        }
+        results.table("Core/", columns)
+        results.table(
+            "Core/",
+            {
+                f"Area x delay over {base.name}": lambda row, base=base: (
+                    f"{row['product'] / rows[f'Core/{base.name}']['product']:.2f}"
+                )
+                for base in (ARRAY, RADIX_4, replace(ARRAY, bits=8), replace(RADIX_4, bits=8))
+            }
+            | {"OpenSTA's delay over ours": lambda row: f"{row['opensta_ns'] / row['delay_ns']:.3f}"},
+        )
+        plot(rows, arguments.out / "rtl.png")
