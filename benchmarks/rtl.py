@@ -50,7 +50,7 @@ def measure(weights):
     # The multipliers round the most exact of our layers to their own codes.
     matrix, x = activity(**SHIFTS[weights][0]) if weights in SHIFTS else activity(bits=4)
     timing = best_mapping(Core(design.core), library)
-    cost = mapped_cost(timing, design.core, Workload.sample(weights.image(matrix).lanes, x, design.lanes))
+    cost = mapped_cost(timing, design.core, Workload.sample(weights.image(matrix).terms, x, design.lanes))
     return asdict(cost) | {
         "name": weights.name,
         "product": cost.area * cost.delay_ns,

@@ -29,7 +29,8 @@ def mapped_core(library):
 
 def workload(weights):
     rng = np.random.default_rng(0)
-    return Workload.sample(rng.choice(weights, (8, 8, 1)), rng.integers(-8, 8, (32, 8)), SHAPE.lanes)
+    terms = SHAPE.recoding.split(rng.choice(weights, (8, 8, 1)))
+    return Workload.sample(terms, rng.integers(-8, 8, (32, 8)), SHAPE.lanes)
 
 
 def test_figures_of_a_small_netlist_match_a_calculation_by_hand(library):

@@ -1,3 +1,6 @@
+from itertools import product
+
+import numpy as np
 import pytest
 
 from nomac.rtl.digits import positional
@@ -7,11 +10,11 @@ from nomac.shift.format import LATTICES, Format
 
 @pytest.mark.parametrize("lattice", LATTICES)
 def test_digits_reach_every_weight_of_two_bases(lattice):
-    terms = ShiftWeights(Format(lattice)).recoding.terms
-    levels = LATTICES[lattice]
-    for weight in {2 * a + e * b for a in levels for b in levels for e in (1, -1)}:
-        assert sum(terms[weight]) == weight
-        assert all(abs(term).bit_count() <= 1 for term in terms[weight])
+    recoding, levels = ShiftWeights(Format(lattice)).recoding, LATTICES[lattice]
+    weights = [2 * a + e * b for a in levels for b in levels for e in (1, -1)]
+    terms = recoding.split(weights)
+    assert terms.sum(-1).tolist() == weights
+    assert np.bitwise_count(terms).max() == 1
 
 
 def test_one_basis_takes_one_digit_and_two_take_two():
@@ -19,12 +22,13 @@ def test_one_basis_takes_one_digit_and_two_take_two():
 
 
 def test_a_zero_weight_raises_no_select_line():
-    assert ShiftWeights().recoding.control(0) == 0
+    recoding = ShiftWeights().recoding
+    assert recoding.control(recoding.split([0])).tolist() == [0]
 
 
 @pytest.mark.parametrize(("bits", "radix", "rows"), [(3, 4, 2), (4, 4, 2), (8, 4, 4), (4, 2, 4)])
 def test_multipliers_reach_consecutive_weights(bits, radix, rows):
     recoding = positional(bits, radix)
-    least = min(recoding.terms)
-    assert sorted(recoding.terms) == list(range(least, least + 2**bits))
+    sums = sorted(map(sum, product(*((0, *digit.values) for digit in recoding.digits))))
+    assert sums == list(range(sums[0], sums[0] + 2**bits))
     assert len(recoding.digits) == rows

@@ -65,7 +65,7 @@ def test_testbench_notices_one_wrong_bit(exported, tmp_path):
         ("sum4", 1, False, 16, 32, 4, 64),
         ("pot3", 2, True, 8, 32, 4, 288),
         ("pot2", 2, True, 4, 64, 1, 160),
-        ("pot4", 1, True, 6, 128, 2, 160),
+        ("pot4", 1, True, 4, 128, 2, 160),
     ],
 )
 def test_every_kind_of_shift_engine_is_exact(
@@ -89,9 +89,10 @@ def test_every_kind_of_shift_engine_is_exact(
 def test_multiplier_engines_are_exact(weights, tmp_path):
     design = Design(weights, act_bits=4, tokens=2, width=64)
     image = weights.image(hard_matrix(Format("sum4"), 64))
-    x = hard_vectors(image.lanes[..., 0], 4)
+    integers = image.terms.sum((2, 3))
+    x = hard_vectors(integers, 4)
     verilog = to_verilog(Engine(design))
-    write(tmp_path, simulation(design, image, x, x @ image.lanes[..., 0].T, "layer") | {"engine.v": verilog})
+    write(tmp_path, simulation(design, image, x, x @ integers.T, "layer") | {"engine.v": verilog})
     assert_passes(tmp_path, 12 * 6)
     if weights.dequantize:
         assert multiplier_cells(verilog), "the check for multipliers must be able to find one"

@@ -38,4 +38,4 @@ def _cost_on(design: Design, library: Library | None, activity: Activity | None)
     if activity is None:
         return core_cost(design, library)
     matrix, x = activity
-    return core_cost(design, library, Workload.sample(design.weights.image(matrix).lanes, x, design.lanes))
+    return core_cost(design, library, Workload.sample(design.weights.image(matrix).terms, x, design.lanes))

@@ -12,7 +12,7 @@ from amaranth.lib.wiring import In, Out
 from numpy.typing import NDArray
 
 from nomac.rtl.arithmetic import Columns, add_row, carry_save, compress, wire
-from nomac.rtl.digits import Digit, Recoding
+from nomac.rtl.digits import Digit, Recoding, Terms
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,14 @@ class CoreShape:
         depth = max(0.5 + 0.5 * math.log2(len(digit.choices)) + 0.5 * digit.has_sign for digit in digits)
         return round(math.sqrt(1 + 2 * self.lanes * len(digits) * 1.5**depth)) - 1
 
-    def terms(self, weights: NDArray[np.int64], operands: NDArray[np.int64] | int) -> NDArray[np.int64]:
-        """What the lanes add for these weights and unsigned operands."""
-        distinct, inverse = np.unique(weights, return_inverse=True)
-        surplus = [self.recoding.surplus(weight, self.operand_bits) for weight in distinct.tolist()]
-        return weights * operands + np.array(surplus)[inverse]
+    def products(self, terms: Terms, operands: NDArray[np.int64] | int) -> NDArray[np.int64]:
+        """What lanes add: weight * u, and a surplus, since a negative digit takes NOT u = -u + 2^n - 1."""
+        surplus = -np.minimum(terms, 0).sum(-1, np.int64) * (2**self.operand_bits - 1)
+        return terms.sum(-1, np.int64) * operands + surplus
 
 
 class Core(wiring.Component):
-    """Adds up weight * operand + surplus (see `Recoding.surplus`) over lanes and over steps.
+    """Adds up `CoreShape.products` over lanes and over steps.
 
     Operands are unsigned and a negative digit only inverts them, so no row needs a sign extension or a
     carry in. What that adds depends on the weights alone, and one offset a row takes it away at the end.

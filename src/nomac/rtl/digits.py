@@ -10,10 +10,16 @@ digit. Only the digits differ:
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import combinations_with_replacement, count, product
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from nomac.shift.format import shift_terms
+
+# Weights, each written out along the last axis as its digits' values.
+Terms = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -64,22 +70,24 @@ class Recoding:
         """The largest sum of the digits' magnitudes."""
         return sum(digit.magnitudes[-1] for digit in self.digits)
 
-    @cached_property
-    def terms(self) -> dict[int, tuple[int, ...]]:
-        """The digit values for each weight. As many as can be are zero, because a zero digit idles."""
+    def split(self, weights: ArrayLike) -> Terms:
+        """Each weight's digits, on a new last axis. As many as can be are zero, since a zero idles."""
         options = product(*((0, *digit.values) for digit in self.digits))
-        return {sum(terms): terms for terms in sorted(options, key=lambda terms: terms.count(0))}
+        table = np.zeros((2 * self.reach + 1, len(self.digits)), np.int32)
+        for terms in sorted(options, key=lambda terms: terms.count(0)):
+            table[sum(terms)] = terms
+        return table[np.asarray(weights)]
 
-    def control(self, weight: int) -> int:
-        """Every digit's control bits, the first digit's lowest."""
-        word = 0
-        for digit, value in reversed(list(zip(self.digits, self.terms[weight], strict=True))):
-            word = word << digit.control_bits | digit.control(value)
-        return word
+    def offers(self, terms: Terms) -> NDArray[np.bool_]:
+        """Where the digits can take these values."""
+        return np.all([np.isin(terms[..., k], (0, *digit.values)) for k, digit in enumerate(self.digits)], 0)
 
-    def surplus(self, weight: int, operand_bits: int) -> int:
-        """What a lane adds besides weight * operand: a negative digit takes NOT u, which is -u + 2^n - 1."""
-        return sum(-value for value in self.terms[weight] if value < 0) * (2**operand_bits - 1)
+    def control(self, terms: Terms) -> NDArray[np.int64]:
+        """Every digit's control bits in one word, the first digit's lowest."""
+        words = np.zeros(terms.shape[:-1], np.int64)
+        for k, digit in reversed(list(enumerate(self.digits))):
+            words = words << digit.control_bits | np.vectorize(digit.control)(terms[..., k])
+        return words
 
 
 @cache

@@ -193,7 +193,10 @@ class Engine(wiring.Component):
         sums = [add(m, list(totals), shape.operand_bits) for totals in groups.payload.totals]
         _pass(m, groups, scaler.i, Cat(sums, groups.payload.ends_row.replicate(2)))
         scales = [*range(LARGEST_SCALE + 1), 0, *range(-LARGEST_SCALE, 0)]  # in two's complement order
-        table, bits = [shape.recoding.control(scale) for scale in scales], shape.recoding.control_bits
+        table, bits = (
+            shape.recoding.control(shape.recoding.split(scales)).tolist(),
+            shape.recoding.control_bits,
+        )
         controls = [lookup(m, table, scale.as_unsigned(), bits) for scale in self.scales.payload]
         _pass(m, self.scales, scaler.controls, Cat(controls))
         return scaler.o

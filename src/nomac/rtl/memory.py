@@ -65,7 +65,7 @@ def simulation(
     `x` is [whole batches, width] and `expected` [whole batches, rows]. `passes` and `shift` are for the
     Hadamard stage.
     """
-    rows, width, _ = image.lanes.shape
+    rows, width = image.terms.shape[:2]
     batches = len(x) // design.tokens
     image = image.padded(design.lanes)
     payloads = {
@@ -95,8 +95,8 @@ def simulation(
 
 def _offsets(design: Design, image: Image) -> NDArray[np.int64]:
     """For each row, minus what the cores give for x = 0."""
-    terms = design.core.terms(image.lanes, 2 ** (design.act_bits - 1))
+    products = design.core.products(image.terms, 2 ** (design.act_bits - 1))
     if image.scales is not None:
-        groups = np.add.reduceat(terms, np.arange(0, terms.shape[1], GROUP), axis=1)
-        terms = design.scale_core.terms(image.scales, groups)
-    return -terms.sum((1, 2))
+        groups = np.add.reduceat(products, np.arange(0, products.shape[1], GROUP), axis=1)
+        products = design.scale_core.products(design.scale_core.recoding.split(image.scales), groups)
+    return -products.sum((1, 2))

@@ -9,6 +9,7 @@ from amaranth.lib import data
 from numpy.typing import NDArray
 
 from nomac.rtl.core import CoreShape
+from nomac.rtl.digits import Terms
 from nomac.rtl.hexfile import hex_lines
 from nomac.rtl.liberty import Library, is_clock_gate
 from nomac.rtl.programs import icarus, yosys
@@ -25,13 +26,13 @@ _LATENCY = 2
 class Workload:
     """Each tile of weights meets each of its tokens."""
 
-    weights: NDArray[np.int64]  # [tiles, sums, lanes]
+    weights: Terms  # [tiles, sums, lanes, digits]
     activations: NDArray[np.int64]  # [tiles, tokens, lanes]
 
     @classmethod
-    def sample(cls, weights: NDArray[np.int64], x: NDArray[np.integer], lanes: int) -> "Workload":
-        """Tiles down the diagonal of `weights` [rows, width, sums], with tokens of `x` [tokens, width]."""
-        rows, width, _ = weights.shape
+    def sample(cls, weights: Terms, x: NDArray[np.integer], lanes: int) -> "Workload":
+        """Tiles down the diagonal of `weights` [rows, width, ...], with tokens of `x` [tokens, width]."""
+        rows, width = weights.shape[:2]
         tiles = np.arange(TILES)[:, None]
         inputs = (tiles * width // TILES // lanes * lanes + np.arange(lanes)) % width
         activations = x[np.arange(TOKENS) % len(x)][:, inputs].astype(np.int64)
@@ -70,16 +71,14 @@ def edges_per_cycle(timing: Timing, shape: CoreShape, workload: Workload) -> dic
     return {net: edges[int(net)] / (cycles - _LATENCY) for net in nets}
 
 
-def _stimulus(
-    shape: CoreShape, weights: NDArray[np.int64], unsigned: NDArray[np.int64]
-) -> dict[str, NDArray]:
+def _stimulus(shape: CoreShape, weights: Terms, unsigned: NDArray[np.int64]) -> dict[str, NDArray]:
     """Each input port's value in each cycle. The accumulator starts again with each tile."""
     tiles, tokens, _ = unsigned.shape
     cycle = np.arange(tiles * tokens + _LATENCY)
     tile, token = np.divmod(cycle % (tiles * tokens), tokens)
     return {
         "operands": unsigned[tile, token],
-        "controls": np.vectorize(shape.recoding.control)(weights)[tile],
+        "controls": shape.recoding.control(weights)[tile],
         "advance": np.ones_like(cycle),
         "load": token == 0,
         "accumulate": cycle >= _LATENCY,
@@ -87,12 +86,10 @@ def _stimulus(
     }
 
 
-def _check(
-    totals: list[int], shape: CoreShape, weights: NDArray[np.int64], unsigned: NDArray[np.int64]
-) -> None:
+def _check(totals: list[int], shape: CoreShape, weights: Terms, unsigned: NDArray[np.int64]) -> None:
     """A netlist that computed something else would switch differently too."""
-    terms = shape.terms(weights[:, None], unsigned[:, :, None])
-    expected = terms.sum(-1).cumsum(1).reshape(-1, shape.sums) % 2**shape.sum_bits
+    products = shape.products(weights[:, None], unsigned[:, :, None])
+    expected = products.sum(-1).cumsum(1).reshape(-1, shape.sums) % 2**shape.sum_bits
     found = [[sum(halves) % 2**shape.sum_bits for halves in shape.totals.from_bits(word)] for word in totals]
     if found != expected.tolist():
         raise RuntimeError("The mapped netlist does not compute the core's sums.")
@@ -105,9 +102,8 @@ def _name(net: Net) -> str:
 def _instance(gate: Gate, library: Library) -> tuple[str, str]:
     """The module and the connections of one gate."""
     kind, cell = gate.kind, library.cells[gate.kind]
-    pins = {pin: _name(net) for pin, net in gate.inputs.items()} | {
-        p: f"i{net}" for p, net in gate.outputs.items()
-    }
+    pins = {pin: _name(net) for pin, net in gate.inputs.items()}
+    pins |= {pin: f"i{net}" for pin, net in gate.outputs.items()}
     if is_clock_gate(cell):
         # Libraries describe these with state tables, which Yosys does not read.
         roles = product(pins, ("clock", "enable", "out"))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 from amaranth.hdl import Cat, Module, Mux, Value
@@ -10,7 +9,7 @@ from amaranth.lib import data
 from numpy.typing import NDArray
 
 from nomac.rtl.arithmetic import lookup, wire
-from nomac.rtl.digits import Recoding, cheapest, positional
+from nomac.rtl.digits import Recoding, Terms, cheapest, positional
 from nomac.shift.format import BLOCK, GROUP, PAIRS, STRIDE_BITS, Format, PackedMatrix
 
 # The (c1, c2) that an engine without a scale stage has built in.
@@ -24,15 +23,15 @@ class Image:
     """A matrix as an engine takes it."""
 
     blocks: dict[str, NDArray]  # each field of the micro-blocks, [rows, blocks, ...]
-    lanes: NDArray[np.int64]  # [rows, width, sums]: the weights that they decode to
-    scales: NDArray[np.int64] | None = None  # [rows, groups, sums], for the scale stage
+    terms: Terms  # [rows, width, sums, digits]: what they decode to
+    scales: NDArray[np.int8] | None = None  # [rows, groups, sums], for the scale stage
 
     def padded(self, lanes: int) -> "Image":
         """With each row repeating itself to fill its last word. The activations there are zero."""
-        width = self.lanes.shape[1]
+        width = self.terms.shape[1]
         inputs = np.arange(width + -width % lanes) % width
         blocks = {name: values[:, inputs[::BLOCK] // BLOCK] for name, values in self.blocks.items()}
-        return Image(blocks, self.lanes[:, inputs], self.scales)
+        return Image(blocks, self.terms[:, inputs], self.scales)
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class ShiftWeights:
     """The ORP format.
 
     With `grouped`, each basis has lanes of its own and a scale stage applies each group's (c1, c2). Without,
-    the scales are `RATIO` and a lane holds 2 b1 + b2 as one number, which takes fewer adders.
+    the scales are `RATIO` and a lane holds 2 b1 + b2, so one tree serves both bases.
     """
 
     format: Format = Format()  # noqa: RUF009 (frozen)
@@ -63,7 +62,7 @@ class ShiftWeights:
 
     @property
     def recoding(self) -> Recoding:
-        return cheapest(frozenset(weight for weights in self._table() for weight in weights))
+        return cheapest(frozenset(self._sums(*self._every_lane()).ravel().tolist()))
 
     @property
     def block(self) -> data.StructLayout:
@@ -82,16 +81,11 @@ class ShiftWeights:
         low = [pair[:bits] for pair in block.pairs]
         high = [pair[bits:] for pair in block.pairs]
         if self.format.bases == 2:
-            low, high = (
-                [Cat(fields) for fields in zip(low, high, block.signs, strict=True)],
-                _exchange(
-                    m,
-                    [Cat(fields) for fields in zip(high, low, ~Cat(block.signs), strict=True)],
-                    block.stride,
-                ),
-            )
+            turned = [Cat(fields) for fields in zip(high, low, ~Cat(block.signs), strict=True)]
+            low = [Cat(fields) for fields in zip(low, high, block.signs, strict=True)]
+            high = _exchange(m, turned, block.stride)
         recoding = self.recoding
-        tables = [list(map(recoding.control, weights)) for weights in zip(*self._table(), strict=True)]
+        tables = recoding.control(self._terms(*self._every_lane())).T.tolist()
         return [[lookup(m, table, index, recoding.control_bits) for table in tables] for index in low + high]
 
     def image(self, matrix: PackedMatrix) -> Image:
@@ -99,21 +93,31 @@ class ShiftWeights:
         blocks: dict[str, NDArray] = {"pairs": pairs.first | pairs.second << self.format.bits}
         if self.format.bases == 2:
             blocks |= {"signs": pairs.negative.astype(np.uint8), "stride": pairs.strides}
-        if not self.grouped:
-            return Image(blocks, matrix.integers().astype(np.int64)[..., None])
         scales = np.broadcast_to(matrix.scales, (len(matrix.packed), -(-matrix.width // GROUP), 2))
-        lanes = np.stack(pairs.bases(self.format), -1)
-        return Image(
-            blocks, lanes[..., : self.sums].astype(np.int64), scales[..., : self.sums].astype(np.int64)
-        )
+        terms = self._terms(*pairs.bases(self.format))
+        return Image(blocks, terms, scales[..., : self.sums] if self.grouped else None)
 
-    def _table(self) -> list[tuple[int, ...]]:
-        """A lane's weight in each sum, indexed by its code, then its partner's, then the sign of b2."""
-        levels = self.format.levels
+    def _every_lane(self) -> tuple[NDArray, NDArray]:
+        """b1 and b2, indexed by a lane's code, then its partner's, then the sign of b2."""
+        levels = np.array(self.format.levels)
         if self.format.bases == 1:
-            return [(level,) for level in levels]
-        bases = [(own, sign * partner) for sign, partner, own in product((1, -1), levels, levels)]
-        return [(b1, b2) if self.grouped else (RATIO[0] * b1 + RATIO[1] * b2,) for b1, b2 in bases]
+            return levels, 0 * levels
+        sign, partner, own = np.meshgrid((1, -1), levels, levels, indexing="ij")
+        return own.ravel(), (sign * partner).ravel()
+
+    def _sums(self, b1: NDArray, b2: NDArray) -> NDArray:
+        """A lane's weight in each sum, on a new last axis."""
+        if self.format.bases == self.sums:
+            return np.stack([b1, b2][: self.sums], -1)
+        return (RATIO[0] * b1 + RATIO[1] * b2)[..., None]
+
+    def _terms(self, b1: NDArray, b2: NDArray) -> Terms:
+        terms = self.recoding.split(self._sums(b1, b2))
+        if self.format.bases > self.sums and terms.shape[-1] == 2:
+            # A digit that one basis has to itself depends on one code, which more than halves the decoder.
+            own = np.stack([RATIO[1] * b2, RATIO[0] * b1], -1)[..., None, :]
+            return np.where(self.recoding.offers(own)[..., None], own, terms)
+        return terms
 
 
 def _exchange(m: Module, lanes: Sequence[Value], stride: Value) -> list[Value]:
@@ -174,14 +178,13 @@ class IntegerWeights:
         weights = matrix.dequantize().astype(np.float64)
         blocks = weights.reshape(len(weights), -1, BLOCK)
         spans = np.ptp(blocks, axis=-1, keepdims=True) + 1e-30
-        codes = np.rint((blocks - blocks.min(-1, keepdims=True)) / spans * (2**self.bits - 1)).astype(
-            np.int64
-        )
-        if not self.dequantize:
-            return Image({"codes": codes}, (codes - self._zero_point).reshape(len(weights), -1, 1))
-        scales = np.rint(spans / spans.max() * (2**SCALE_BITS - 1)).astype(np.int64)
-        lanes = (codes - 2 ** (self.bits - 1)) * scales
-        return Image({"codes": codes, "scale": scales[..., 0]}, lanes.reshape(len(weights), -1, 1))
+        shares = (blocks - blocks.min(-1, keepdims=True)) / spans
+        codes = np.rint(shares * (2**self.bits - 1)).astype(np.int64)
+        fields, lanes = {"codes": codes}, codes - self._zero_point
+        if self.dequantize:
+            fields["scale"] = np.rint(spans / spans.max() * (2**SCALE_BITS - 1)).astype(np.int64)
+            lanes = (codes - 2 ** (self.bits - 1)) * fields["scale"]
+        return Image(fields, self.recoding.split(lanes.reshape(len(weights), -1, 1)))
 
     @property
     def _zero_point(self) -> int:
