@@ -1,6 +1,8 @@
 """`nomac rtl`, and a real converted layer."""
 
+import importlib
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -63,9 +65,7 @@ def test_without_icarus_it_says_how_to_get_energy(liberty_file, tmp_path, monkey
 
 
 def test_a_model_gives_the_format(folders, text, tmp_path):
-    nomac.save(
-        nomac.quantize(folders["llama"], method="geo", bits=2, bases=1, act_bits=4), tmp_path / "model"
-    )
+    nomac.save(nomac.quantize(folders["llama"], method="geo", bits=2, bases=1, act_bits=4), tmp_path / "model")
     options = (
         "-o",
         tmp_path / "out",
@@ -104,3 +104,9 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     with pytest.raises(NomacError, match="holds other files"):
         rtl("-o", tmp_path)
     assert (tmp_path / "engine.v").read_text() == "mine"
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyosys", None)
+    with pytest.raises(NomacError, match=r'needs pyosys.*pip install "\.\[rtl\]"'):
+        importlib.reload(nomac.rtl)

@@ -48,6 +48,14 @@ def test_engine_takes_a_tile_every_cycle(exported):
     assert loading + working <= cycles <= loading + working + latency
 
 
+def test_images_suit_a_wider_engine(exported):
+    matrix, design = hard_matrix(Format(), 160), Design(ShiftWeights(), tokens=1, width=4096)
+    x = np.zeros((1, 160), int)
+    files = simulation(design, design.weights.image(matrix), x, accumulate(x, matrix), "layer")
+    for image in ("weights.hex", "offsets.hex"):
+        assert files[image] == (exported / image).read_text()
+
+
 def test_testbench_notices_one_wrong_bit(exported, tmp_path):
     files = {file.name: file.read_text() for file in exported.glob("*.*")}
     first, rest = files["weights.hex"].split("\n", 1)
@@ -68,9 +76,7 @@ def test_testbench_notices_one_wrong_bit(exported, tmp_path):
         ("pot4", 1, True, 4, 128, 2, 160),
     ],
 )
-def test_every_kind_of_shift_engine_is_exact(
-    lattice, bases, grouped, act_bits, lanes, tokens, width, tmp_path
-):
+def test_every_kind_of_shift_engine_is_exact(lattice, bases, grouped, act_bits, lanes, tokens, width, tmp_path):
     matrix = hard_matrix(Format(lattice, bases), width, grouped)
     x = hard_vectors(matrix.integers(), act_bits)
     design = export_memory(matrix, act_bits, x, "layer", tmp_path, lanes, tokens)
@@ -104,9 +110,7 @@ def hadamard_engine():
     return design, to_verilog(Engine(design))
 
 
-@pytest.mark.parametrize(
-    ("width", "mix", "shift"), [(128, True, 15), (96, True, 11), (32, True, 9), (64, False, 0)]
-)
+@pytest.mark.parametrize(("width", "mix", "shift"), [(128, True, 15), (96, True, 11), (32, True, 9), (64, False, 0)])
 def test_hadamard_stage_matches_the_preconditioner(hadamard_engine, width, mix, shift, tmp_path):
     design, verilog = hadamard_engine
     matrix = hard_matrix(design.weights.format, width)

@@ -64,9 +64,7 @@ TEXT = "".join(
         _gate("NOR", 2, "A B", "!(A+B)", "negative"),
         _gate("XOR", 4, "A B", "A^B", "non"),
         'cell (DFF) { area : 10; ff (IQ, IQN) { clocked_on : "CK"; next_state : "D"; }\n',
-        _input("CK", "clock : true;")
-        + _input("D", _SETUP)
-        + _output("IQ", "CK", "timing_type : rising_edge"),
+        _input("CK", "clock : true;") + _input("D", _SETUP) + _output("IQ", "CK", "timing_type : rising_edge"),
         "}\n",
         "cell (GATE) { area : 10; clock_gating_integrated_cell : latch_posedge;\n",
         _input("CK", "clock_gate_clock_pin : true;") + _input("E", "clock_gate_enable_pin : true;"),

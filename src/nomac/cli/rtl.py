@@ -29,25 +29,17 @@ def rtl(
     output: Output,
     bits: Annotated[Literal[2, 3, 4] | None, Option(help="Bits of a weight's code.  [default: 3]")] = None,
     bases: Annotated[Literal[1, 2] | None, Option(help="How many bases.  [default: 2]")] = None,
-    lattice: Annotated[
-        str | None, Option(help="pot2, wide2, pot3, pot4 or sum4. By default joint's.")
-    ] = None,
-    group_scales: Annotated[
-        bool, Option("--group-scales", help="Add a scale stage, for geo and ref.")
-    ] = False,
+    lattice: Annotated[str | None, Option(help="pot2, wide2, pot3, pot4 or sum4. By default joint's.")] = None,
+    group_scales: Annotated[bool, Option("--group-scales", help="Add a scale stage, for geo and ref.")] = False,
     act_bits: Annotated[int | None, Option(help="Bits of an activation.  [default: 8]")] = None,
     lanes: Annotated[int, Option(help="Weights a cycle: a multiple of 32.")] = 32,
     tokens: Annotated[int, Option(help="Tokens that share each decoded word of weights.")] = 8,
     width: Annotated[int, Option(help="The most inputs in a row.")] = 4096,
     hadamard: Annotated[bool, Option(help="Put the Hadamard stage before the buffer.")] = True,
     liberty: Annotated[Path | None, Option(help="A cell library, for delay, area and energy.")] = None,
-    model: Annotated[
-        Path | None, Option(help="A folder from quantize: take a layer's format and weights.")
-    ] = None,
+    model: Annotated[Path | None, Option(help="A folder from quantize: take a layer's format and weights.")] = None,
     layer: Annotated[str | None, Option(help="That layer's name. By default the first.")] = None,
-    data: Annotated[
-        Path | None, Option(help="Inputs for --model, which give the layer's activations.")
-    ] = None,
+    data: Annotated[Path | None, Option(help="Inputs for --model, which give the layer's activations.")] = None,
     compare: Annotated[bool, Option(help="Synthesize the core, and multipliers beside it.")] = True,
     as_json: Json = False,
 ) -> None:
@@ -125,9 +117,7 @@ def _gaussian(design: "Design") -> "Activity":
     width, generator = TILES * design.lanes, torch.Generator().manual_seed(0)
     weight, x = (torch.randn(rows, width, generator=generator) for rows in (TILES, TOKENS))
     matrix = Solver(width).solve(weight, design.weights.format, design.weights.grouped)  # type: ignore[union-attr]
-    return matrix, (
-        x / x.abs().amax(1, keepdim=True) * activation_limit(design.act_bits)
-    ).round().long().numpy()
+    return matrix, (x / x.abs().amax(1, keepdim=True) * activation_limit(design.act_bits)).round().long().numpy()
 
 
 def real_layer(model: Any, name: str | None, data: Path) -> tuple[str, int, "Activity"]:
@@ -154,9 +144,7 @@ def _table(result: dict[str, Any]) -> str:
     cores = result["cores"]
     keys = [key for key in _COLUMNS if cores[result["name"]][key] is not None]
     title = f"core of {result['lanes']} lanes, {result['act_bits']}-bit activations"
-    table = Table(
-        title, *(Column(_COLUMNS[key][0], justify="right") for key in keys), box=None, pad_edge=False
-    )
+    table = Table(title, *(Column(_COLUMNS[key][0], justify="right") for key in keys), box=None, pad_edge=False)
     for name, cost in cores.items():
         table.add_row(name, *(format(cost[key], _COLUMNS[key][1]) for key in keys))
     console = Console(width=200, color_system=None)

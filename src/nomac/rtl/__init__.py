@@ -6,4 +6,4 @@ from nomac.errors import NomacError
 
 for _package in ("amaranth", "pyosys"):
     if find_spec(_package) is None:
-        raise NomacError(f'Hardware generation needs {_package}. Install it with: pip install "nomac[rtl]"')
+        raise NomacError(f'Hardware generation needs {_package}. Install it with: pip install ".[rtl]"')

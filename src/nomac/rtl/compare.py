@@ -22,9 +22,7 @@ MULTIPLIERS = (
 Activity = tuple[PackedMatrix, NDArray[np.integer]]
 
 
-def compare(
-    design: Design, library: Library | None = None, activity: Activity | None = None
-) -> dict[str, Cost]:
+def compare(design: Design, library: Library | None = None, activity: Activity | None = None) -> dict[str, Cost]:
     """The cost of the core of `design`, and of each multiplier's at the same size, by name."""
     designs = (design.weights, *MULTIPLIERS)
     return {

@@ -126,9 +126,7 @@ def _select(m: Module, digit: Digit, operand: Value, control: Value) -> Value:
     if digit.has_sign:
         operand = wire(m, operand ^ control[len(digit.choices)].replicate(bits), "signed")
     rows = (
-        ((operand if choice > 0 else ~operand) & control[line].replicate(bits)).shift_left(
-            abs(choice).bit_length() - 1
-        )
+        ((operand if choice > 0 else ~operand) & control[line].replicate(bits)).shift_left(abs(choice).bit_length() - 1)
         for line, choice in enumerate(digit.choices)
     )
     return reduce(or_, rows)

@@ -41,9 +41,7 @@ class Design:
         if self.lanes % BLOCK:
             raise NomacError(f"Lanes come in micro-blocks of {BLOCK}, so there cannot be {self.lanes}.")
         if self.weights.grouped and GROUP % self.lanes:
-            raise NomacError(
-                f"With group scales the lanes must divide a group of {GROUP}, unlike {self.lanes}."
-            )
+            raise NomacError(f"With group scales the lanes must divide a group of {GROUP}, unlike {self.lanes}.")
 
     @property
     def tiles(self) -> int:
@@ -81,9 +79,7 @@ class Design:
 
     @property
     def samples(self) -> data.StructLayout:
-        return data.StructLayout(
-            {"values": data.ArrayLayout(signed(SAMPLE_BITS), BLOCK), "shift": SHIFT_BITS}
-        )
+        return data.StructLayout({"values": data.ArrayLayout(signed(SAMPLE_BITS), BLOCK), "shift": SHIFT_BITS})
 
     @property
     def streams(self) -> dict[str, data.Layout | Shape]:

@@ -1,8 +1,8 @@
 """The matrix-vector engine: streams round the core.
 
     inputs -> [Hadamard] -> buffer -> core -> [scale stage] -> + -> results
-                                        ^            ^         ^
-                        weights -> decoder        scales    offsets
+                                        ^           ^          ^
+                          weights -> decoder      scales    offsets
 
 A batch of tokens is loaded once. Each word of weights is then decoded once, and stays in the core while every
 token of the batch passes, one a cycle.
@@ -193,10 +193,8 @@ class Engine(wiring.Component):
         sums = [add(m, list(totals), shape.operand_bits) for totals in groups.payload.totals]
         _pass(m, groups, scaler.i, Cat(sums, groups.payload.ends_row.replicate(2)))
         scales = [*range(LARGEST_SCALE + 1), 0, *range(-LARGEST_SCALE, 0)]  # in two's complement order
-        table, bits = (
-            shape.recoding.control(shape.recoding.split(scales)).tolist(),
-            shape.recoding.control_bits,
-        )
+        table = shape.recoding.control(shape.recoding.split(scales)).tolist()
+        bits = shape.recoding.control_bits
         controls = [lookup(m, table, scale.as_unsigned(), bits) for scale in self.scales.payload]
         _pass(m, self.scales, scaler.controls, Cat(controls))
         return scaler.o

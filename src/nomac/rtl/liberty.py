@@ -57,9 +57,7 @@ class Table:
                 k = bisect(axis, point[variable], 1, len(axis) - 1) - 1
                 share = (point[variable] - axis[k]) / (axis[k + 1] - axis[k])
                 ends = (k, 1 - share), (k + 1, share)
-                corners = [
-                    (at * len(axis) + end, weight * part) for at, weight in corners for end, part in ends
-                ]
+                corners = [(at * len(axis) + end, weight * part) for at, weight in corners for end, part in ends]
         return sum(self.values[at] * weight for at, weight in corners)
 
 
@@ -95,9 +93,7 @@ class Library:
         if "nom_voltage" not in root.attributes:
             raise ValueError("it gives no nom_voltage")
         self.voltage = float(root.get("nom_voltage")) * volt
-        self._wires = next(
-            (g for g in root.all("wire_load") if g.name == root.get("default_wire_load")), None
-        )
+        self._wires = next((g for g in root.all("wire_load") if g.name == root.get("default_wire_load")), None)
 
     def capacitance(self, pin: Group, edge: str) -> float:
         """The load that `pin` puts on a net that makes `edge`, "rise" or "fall"."""
@@ -145,9 +141,7 @@ def is_clock_gate(cell: Group) -> bool:
 
 
 def _is_buffer(cell: Group) -> bool:
-    return len(cell.pins) == 2 and any(
-        pin.get("function").strip("() ") in cell.pins for pin in cell.pins.values()
-    )
+    return len(cell.pins) == 2 and any(pin.get("function").strip("() ") in cell.pins for pin in cell.pins.values())
 
 
 def _parse(text: str) -> Group:

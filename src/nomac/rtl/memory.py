@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from amaranth.hdl import Shape, unsigned
+from amaranth.hdl import Shape, signed, unsigned
 from numpy.typing import NDArray
 
 from nomac.errors import NomacError
@@ -32,9 +32,7 @@ def export_memory(
     """Write the layer `name`, the smallest engine that runs it, and a test on `x` [vectors, width]."""
     design = Design(ShiftWeights.of(matrix), act_bits, lanes, tokens, matrix.width)
     if x.ndim != 2 or not len(x) or x.shape[1] != matrix.width or x.dtype.kind not in "iu":
-        raise NomacError(
-            f"Test vectors must be integers of shape [n, {matrix.width}], not {x.dtype} {x.shape}."
-        )
+        raise NomacError(f"Test vectors must be integers of shape [n, {matrix.width}], not {x.dtype} {x.shape}.")
     if not -(2 ** (act_bits - 1)) <= x.min() <= x.max() < 2 ** (act_bits - 1):
         raise NomacError(f"Test vectors from {x.min()} to {x.max()} do not fit {act_bits} bits.")
     x = np.pad(x, ((0, -len(x) % tokens), (0, 0)))
@@ -53,6 +51,7 @@ def export_memory(
 class _Stream:
     name: str
     bits: int
+    stored_bits: int
     words: int
     repeats: int
 
@@ -77,9 +76,11 @@ def simulation(
     }
     files, streams = {}, []
     for stream, shape in (design.streams | {"results": design.streams["offsets"]}).items():
-        files[f"{stream}.hex"] = text = hex_lines(shape, payloads[stream])
-        repeats = 1 if stream == "inputs" else batches
-        streams.append(_Stream(stream, Shape.cast(shape).width, text.count("\n"), repeats))
+        # Whole offsets suit an engine of any width, which takes their low bits.
+        stored = signed(64) if stream == "offsets" else shape
+        files[f"{stream}.hex"] = text = hex_lines(stored, payloads[stream])
+        bits, stored_bits = Shape.cast(shape).width, Shape.cast(stored).width
+        streams.append(_Stream(stream, bits, stored_bits, text.count("\n"), 1 if stream == "inputs" else batches))
     values = {"blocks": width // BLOCK, "rows": rows, "passes": passes}
     files["testbench.v"] = render(
         "testbench.v",

@@ -9,9 +9,7 @@ from tempfile import TemporaryDirectory
 
 from nomac.errors import NomacError
 
-NO_ICARUS = (
-    "Energy needs Icarus Verilog. Install it with `apt install iverilog` or `brew install icarus-verilog`."
-)
+NO_ICARUS = "Energy needs Icarus Verilog. Install it with `apt install iverilog` or `brew install icarus-verilog`."
 
 # Yosys prints to the terminal and exits on an error, so it gets a process of its own.
 _YOSYS = "from pyosys import libyosys as yosys; yosys.run_pass('script script.ys', yosys.Design())"

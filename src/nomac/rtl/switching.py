@@ -108,9 +108,7 @@ def _instance(gate: Gate, library: Library) -> tuple[str, str]:
         # Libraries describe these with state tables, which Yosys does not read.
         roles = product(pins, ("clock", "enable", "out"))
         kind = "clock_gate"
-        pins = {
-            role: pins[pin] for pin, role in roles if cell.pins[pin].get(f"clock_gate_{role}_pin") == "true"
-        }
+        pins = {role: pins[pin] for pin, role in roles if cell.pins[pin].get(f"clock_gate_{role}_pin") == "true"}
     return kind, ", ".join(f".{pin}({net})" for pin, net in pins.items())
 
 

@@ -109,9 +109,5 @@ def _gate(instance: dict, library: Library | None) -> Gate:
 def _in_order(gates: list[Gate]) -> list[Gate]:
     logic = [gate for gate in gates if not gate.clocked]
     drivers = {net: k for k, gate in enumerate(logic) for net in gate.outputs.values()}
-    needs = {
-        k: [drivers[net] for net in gate.inputs.values() if net in drivers] for k, gate in enumerate(logic)
-    }
-    return [gate for gate in gates if gate.clocked] + [
-        logic[k] for k in TopologicalSorter(needs).static_order()
-    ]
+    needs = {k: [drivers[net] for net in gate.inputs.values() if net in drivers] for k, gate in enumerate(logic)}
+    return [gate for gate in gates if gate.clocked] + [logic[k] for k in TopologicalSorter(needs).static_order()]

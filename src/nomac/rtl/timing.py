@@ -28,9 +28,7 @@ class Timing:
     @property
     def period(self) -> float:
         """The shortest clock period: clock to output, logic, and setup."""
-        ends = [
-            self.arrival[net, edge] for nets in self.netlist.ports.values() for net in nets for edge in EDGES
-        ]
+        ends = [self.arrival[net, edge] for nets in self.netlist.ports.values() for net in nets for edge in EDGES]
         for gate in self.netlist.gates:
             for pin, net in gate.inputs.items() if gate.clocked else ():
                 for arc in self.library.cells[gate.kind].pins[pin].all("timing"):
@@ -45,9 +43,7 @@ class Timing:
             fanouts.update(gate.inputs.values())
             for pin, net in gate.inputs.items():
                 for edge in EDGES:
-                    self.load[net, edge] += self.library.capacitance(
-                        self.library.cells[gate.kind].pins[pin], edge
-                    )
+                    self.load[net, edge] += self.library.capacitance(self.library.cells[gate.kind].pins[pin], edge)
         for net, edge in self.load:
             self.load[net, edge] += self.library.wire_capacitance(fanouts[net])
 
@@ -60,9 +56,7 @@ class Timing:
             )
             if delay is None or slew is None:
                 continue
-            causes = {"positive_unate": [edge], "negative_unate": [opposite]}.get(
-                arc.get("timing_sense"), EDGES
-            )
+            causes = {"positive_unate": [edge], "negative_unate": [opposite]}.get(arc.get("timing_sense"), EDGES)
             for cause in causes:
                 point = {"slew": self.slew[source, cause], "load": self.load[net, edge]}
                 self.delays[net, edge].append(delay(**point))

@@ -11,13 +11,14 @@ module testbench;
 
 {% for stream in streams %}
 {% set s = stream.name %}
-  reg [{{ stream.bits - 1 }}:0] {{ s }} [0:{{ stream.words - 1 }}];
+  reg [{{ stream.stored_bits - 1 }}:0] {{ s }} [0:{{ stream.words - 1 }}];
   initial $readmemh("{{ s }}.hex", {{ s }});
   integer {{ s }}_sent = 0;
   reg {{ s }}_offered = 0;
   wire {{ s }}_ready;
   wire {{ s }}_valid = {{ s }}_offered && {{ s }}_sent < {{ stream.words * stream.repeats }};
-  wire [{{ stream.bits - 1 }}:0] {{ s }}_payload = {{ s }}_valid ? {{ s }}[{{ s }}_sent % {{ stream.words }}] : ~0;
+  wire [{{ stream.bits - 1 }}:0] {{ s }}_payload =
+    {{ s }}_valid ? {{ s }}[{{ s }}_sent % {{ stream.words }}][{{ stream.bits - 1 }}:0] : ~0;
   always @(posedge clk) if (!rst) begin
     if ({{ s }}_valid && {{ s }}_ready) {{ s }}_sent <= {{ s }}_sent + 1;
     if (!{{ s }}_valid || {{ s }}_ready) {{ s }}_offered <= steady || $random % 4 != 0;
