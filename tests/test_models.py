@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import nomac
+from nomac.analog import Hardware
 from nomac.network.matrix import converted_layers
 
 
@@ -37,7 +38,10 @@ def test_architectures_convert_and_reload_to_identical_outputs(convert, name, tm
 def test_any_width_and_any_input_shape(convert, width, shape):
     original = tiny.mlp(width, 50)[0]
     generator = torch.Generator().manual_seed(0)
-    model, x = convert(original, [torch.randn(900, width, generator=generator)]), torch.randn(*shape, width, generator=generator)
+    model, x = (
+        convert(original, [torch.randn(900, width, generator=generator)]),
+        torch.randn(*shape, width, generator=generator),
+    )
     assert model(x).shape == original(x).shape
     assert not x.numel() or tiny.error(model, original, x) < convert.tolerance
 
@@ -47,8 +51,14 @@ def test_any_width_and_any_input_shape(convert, width, shape):
     [
         (lambda: nn.Conv1d(6, 8, 3, stride=2, dilation=2, padding=3), (6, 21)),
         (lambda: nn.Conv1d(6, 6, 4, padding="same", padding_mode="circular", groups=6), (6, 9)),
-        (lambda: nn.Conv2d(6, 8, (3, 2), stride=(2, 1), padding=1, padding_mode="reflect", groups=2), (6, 9, 7)),
-        (lambda: nn.Conv2d(4, 8, 3, dilation=2, padding="same", padding_mode="replicate", groups=4), (4, 8, 8)),
+        (
+            lambda: nn.Conv2d(6, 8, (3, 2), stride=(2, 1), padding=1, padding_mode="reflect", groups=2),
+            (6, 9, 7),
+        ),
+        (
+            lambda: nn.Conv2d(4, 8, 3, dilation=2, padding="same", padding_mode="replicate", groups=4),
+            (4, 8, 8),
+        ),
         (lambda: nn.Conv2d(70, 5, 3, padding="valid", bias=False), (70, 5, 5)),
         (lambda: nn.Conv3d(3, 4, 2, padding=(1, 0, 1)), (3, 4, 4, 4)),
     ],
@@ -75,7 +85,11 @@ def test_torch_attention_runs_converted(convert, batch_first, tmp_path):
     model, calls = convert(original, [x]), []
     for layer in converted_layers(model).values():
         layer.register_forward_hook(lambda *_: calls.append(1))
-    batch = {"src": x, "src_key_padding_mask": torch.zeros(6, 6, dtype=torch.bool), "mask": torch.ones(6, 6).triu(1).bool()}
+    batch = {
+        "src": x,
+        "src_key_padding_mask": torch.zeros(6, 6, dtype=torch.bool),
+        "mask": torch.ones(6, 6).triu(1).bool(),
+    }
     assert tiny.error(model, original, batch) < convert.tolerance
     assert len(calls) == 12
     assert not model.nomac.left_in_float
@@ -106,7 +120,9 @@ def test_tied_embeddings_are_stored_once_and_stay_tied(convert, tmp_path):
     original = tiny.build("llama")
     again = reloaded(convert(original, tiny.data_for(original)), tmp_path)
     assert again.lm_head.weight is again.model.embed_tokens.weight
-    assert (tmp_path / "nomac.safetensors").read_bytes().count(original.lm_head.weight.detach().numpy().tobytes()) == 1
+    assert (tmp_path / "nomac.safetensors").read_bytes().count(
+        original.lm_head.weight.detach().numpy().tobytes()
+    ) == 1
 
 
 def test_a_module_used_twice_stays_one(convert, tmp_path):
@@ -250,7 +266,16 @@ def test_include_exclude_and_the_head(convert):
     assert "head" in left["classifier"]
     assert any("input embedding" in reason for reason in left.values())
     assert "classifier" in converted_layers(convert(original, data, include_head=True))
-    assert list(converted_layers(convert(tiny.mlp(), tiny.vectors(), include=["0", "2"], exclude="2"))) == ["0"]
+    assert list(converted_layers(convert(tiny.mlp(), tiny.vectors(), include=["0", "2"], exclude="2"))) == [
+        "0"
+    ]
     assert "4" in converted_layers(convert(tiny.mlp(), tiny.vectors()))
     with pytest.raises(nomac.NomacError, match="'typo' matches no layer"):
         convert(original, data, exclude="typo")
+
+
+def test_sizes_past_the_limits_are_refused():
+    with pytest.raises(nomac.NomacError, match="the limit is 131072"):
+        nomac.quantize(nn.Linear(131_073, 1))
+    with pytest.raises(nomac.NomacError, match="the limit is 1000000"):
+        nomac.calibrate(nn.Linear(1001, 1000), torch.ones(1, 1001), Hardware().changed(tile={"rows": 1, "columns": 1}))

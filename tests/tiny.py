@@ -1,5 +1,7 @@
 """Tiny seeded models and data."""
 
+from itertools import pairwise
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -64,7 +66,9 @@ def data_for(model, batches=4, seed=1):
 
 
 def tokenizer():
-    core = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "<s>", "</s>", "<unk>", *WORDS])}, "<unk>"))
+    core = Tokenizer(
+        models.WordLevel({w: i for i, w in enumerate(["<pad>", "<s>", "</s>", "<unk>", *WORDS])}, "<unk>")
+    )
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", unk_token="<unk>")
 
@@ -88,7 +92,7 @@ def sentences(count, seed=0):
 def mlp(*widths):
     torch.manual_seed(0)
     widths = widths or (48, 64, 64, 10)
-    layers = [m for a, b in zip(widths, widths[1:], strict=False) for m in (nn.Linear(a, b), nn.GELU())]
+    layers = [m for a, b in pairwise(widths) for m in (nn.Linear(a, b), nn.GELU())]
     for layer in layers[::2]:
         nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
     return nn.Sequential(*layers[:-1]).eval()

@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from nomac.checkpoint import load, save
     from nomac.errors import NomacError
     from nomac.evaluation import evaluate
+    from nomac.exports import export
     from nomac.shift.convert import quantize
 
-__all__ = ["NomacError", "calibrate", "configure", "evaluate", "load", "quantize", "save"]
+__all__ = ["NomacError", "calibrate", "configure", "evaluate", "export", "load", "quantize", "save"]
 
 # Imported on first use, so that `nomac --help` does not wait for torch.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "calibrate": "analog.convert",
     "configure": "analog.convert",
     "evaluate": "evaluation",
+    "export": "exports",
     "load": "checkpoint",
     "quantize": "shift.convert",
     "save": "checkpoint",

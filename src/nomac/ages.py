@@ -1,5 +1,7 @@
 """A chip's age as people write it: seconds, or a number with a unit, such as 1h or 2.5y."""
 
+from collections.abc import Sequence
+
 from nomac.errors import NomacError
 
 _UNITS = {"y": 365 * 86_400, "d": 86_400, "h": 3600, "min": 60, "s": 1}
@@ -16,7 +18,7 @@ def to_seconds(age: float | str) -> float:
         ) from None
 
 
-def ages_in(ages: float | str | list[float | str]) -> list[float]:
+def ages_in(ages: float | str | Sequence[float | str]) -> list[float]:
     """One age or several, in a list or between commas."""
     items = ages if isinstance(ages, list | tuple) else [ages]
     return [to_seconds(age) for item in items for age in str(item).split(",")]

@@ -80,7 +80,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a converted model to a folder that is new, empty, or holds only an earlier checkpoint."""
     record, layers = record_of(model), converted_layers(model)
     first = next(iter(layers.values()))
-    tensors, aliases, stored = {}, {}, {}
+    tensors, aliases, stored = {}, {}, dict[tuple, str]()
     for name, tensor in (_unsaved_buffers(model) | model.state_dict()).items():
         if not isinstance(tensor, Tensor):
             raise NomacError(
@@ -154,7 +154,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
         pretrained.skeleton(folder, str(manifest.architecture), dtype) if model is None else model
     )
 
-    modules, swaps = dict(model.named_modules()), {}
+    modules, swaps = dict(model.named_modules()), dict[nn.Module, nn.Module]()
     for name, layout in manifest.layers.items():
         if name not in modules or not is_matrix(source := modules[name]):
             raise NomacError(f"{path} does not fit the model, which has no matrix layer {name!r}.")
@@ -171,13 +171,25 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     return mark_converted(model, manifest.record)
 
 
+def load_with_original(path: Path, source: str | None = None) -> tuple[nn.Module, nn.Module]:
+    """A converted model and its float model, both in fp32, to measure one against the other."""
+    model = load(path).float()
+    if not (source := source or record_of(model).source):
+        raise NomacError(f"{path} does not name its float model. Pass --reference to nomac eval.")
+    try:
+        return model, pretrained.load_pretrained(source, type(model), torch.float32)
+    except NomacError as error:
+        raise NomacError(f"{error} If the float model has moved, pass --reference to nomac eval.") from None
+
+
 def _read_tensors(folder: Path, manifest: Manifest) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, digest in manifest.tensors.items():
         file = folder / Path(name).name
         if not file.is_file() or _digest(file) != digest:
             raise NomacError(f"{file} is missing, truncated or damaged.")
-        tensors |= load_file(file)
+        # Copies are aligned in memory, as the saved model's were, and some products round differently if not.
+        tensors |= {key: tensor.clone() for key, tensor in load_file(file).items()}
     return tensors | {alias: tensors[name] for alias, name in manifest.aliases.items() if name in tensors}
 
 

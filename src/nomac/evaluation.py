@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nomac.analog.chip import Chip
 from nomac.analog.convert import configured, hardware_of
 from nomac.analog.hardware import HardwareLike
 from nomac.analog.layer import AnalogLayer
@@ -38,25 +39,30 @@ def evaluate(
     hardware: HardwareLike | None = None,
     age: float | str | None = None,
     seeds: int = 3,
+    chip: Chip | None = None,
 ) -> dict[str, Any]:
     """Measure a model on batches or on a path, and leave it as it was.
 
     The result has `perplexity` for a causal language model, and `accuracy` for labelled data. With the float
     model as `reference` it has those of that model too, as `float_perplexity` and `float_accuracy`, and `kl`,
     top-1 `agreement` and relative `l2` error against it. For an analog model each figure is the mean over `seeds`
-    chips, `spread` has their standard deviations, and `hardware` and `age` replace the model's own.
+    chips, `spread` has their standard deviations, and `hardware` and `age` replace the model's own. With a
+    `chip`, the model is programmed onto it and measured there, once.
     """
     if seeds < 1 or (samples is not None and samples < 1) or (seq_len is not None and seq_len < 2):
         raise NomacError("seeds and samples must be at least 1, and seq_len at least 2.")
     analog = any(isinstance(module, AnalogLayer) for module in model.modules())
-    if not analog and (hardware is not None or age is not None):
-        raise NomacError("hardware and age are for analog models.")
-    read = _reader(model, data, labels, samples, seq_len, again=analog and seeds > 1)
+    if not analog and any(option is not None for option in (hardware, age, chip)):
+        raise NomacError("hardware, age and chip are for analog models.")
+    read = _reader(model, data, labels, samples, seq_len, again=analog and seeds > 1 and chip is None)
     with ExitStack() as modes, torch.no_grad():
         for each in (model, reference) if reference is not None else (model,):
             modes.enter_context(evaluating(each))
         if not analog:
             return _measure(model, reference, read(), None)
+        if chip is not None:
+            with configured(model, hardware, age, chip=chip):
+                return _measure(model, reference, read(), None)
         runs, kept = [], list[Tensor]()
         for seed in range(seeds):
             with configured(model, hardware, age, seed):
@@ -115,7 +121,7 @@ def _measure(
     finish = {"perplexity": lambda mean: math.exp(min(mean, 700)), "l2": math.sqrt}
     return {key: finish.get(key.removeprefix("float_"), float)(mean) for key, mean in means.items()} | {
         "samples": samples
-    }  # type: ignore[operator]
+    }
 
 
 def _figures(

@@ -48,12 +48,16 @@ def new_folder(path: Path, owned: Owned | None = None) -> Iterator[Path]:
             raise
 
 
+def check_file(path: Path) -> None:
+    _check_writable(path)
+    if path.exists() and not path.is_file():
+        raise NomacError(f"{path} is a folder or a device. Name a file.")
+
+
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """A scratch file that replaces `path` when the block ends without an error."""
-    _check_writable(path)
-    if path.is_dir():
-        raise NomacError(f"{path} is a folder. Name a file.")
+    check_file(path)
     with _scratch(path.resolve()) as scratch:
         yield scratch / path.name
         _flush(scratch / path.name)
@@ -61,7 +65,7 @@ def new_file(path: Path) -> Iterator[Path]:
 
 
 def _check_writable(path: Path) -> None:
-    parent = next(folder for folder in path.resolve().parents if folder.exists())
+    parent = next((folder for folder in path.resolve().parents if folder.exists()), path)
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise NomacError(f"Cannot write {path}: {parent} is not a writable folder.")
 

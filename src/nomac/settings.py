@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serial
 
 from nomac.ages import ages_in
 
+ExportForm = Literal["transformers", "memory", "registers", "aihwkit", "aihwkit-lightning", "spice"]
 Ages = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(ages_in)]
 Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -76,7 +77,7 @@ class AnalogSettings(Settings):
     step: float = _option(0.7, "The factor by which greedy tightens a range.", gt=0, lt=1)
     max_steps: int = _option(16, "How often greedy may tighten one range.", ge=1)
     resample: bool = _option(True, "In greedy, sample each layer's inputs anew once earlier layers are done.")
-    steps: int = _option(80, "The most gradient steps that tune takes.", ge=1)
+    steps: int = _option(50, "The most gradient steps that tune takes.", ge=1)
     ages: Ages = _option([], "Tune for all these ages of the chip, such as 1h,1d,1y.")
 
     @model_validator(mode="after")

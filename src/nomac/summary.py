@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from typing import Any
 
 from nomac.ages import spoken
 from nomac.record import Record
@@ -30,11 +31,15 @@ def headline(record: Record) -> list[str]:
         for name, run in totals["history"].items()
         if run
     ]
-    shares = {name: layer["error_share"] for name, layer in record.layers.items() if layer["error_share"]}
-    if worst := sorted(shares, key=shares.__getitem__, reverse=True)[:3]:
-        named = ", ".join(f"{name} {shares[name]:.0%}" for name in worst)
+    if worst := [(name, layer) for name, layer in worst_layers(record)[:3] if layer["error_share"]]:
+        named = ", ".join(f"{name} {layer['error_share']:.0%}" for name, layer in worst)
         lines.append(f"Largest shares of the error: {named}. --exclude keeps a layer digital.")
     return lines
+
+
+def worst_layers(record: Record) -> list[tuple[str, dict[str, Any]]]:
+    """An analog model's layers, by their share of the error."""
+    return sorted(record.layers.items(), key=lambda item: -(item[1]["error_share"] or 0))
 
 
 def left_in_float(record: Record) -> list[str]:
@@ -57,9 +62,13 @@ def left_in_float(record: Record) -> list[str]:
 
 
 def describe(record: Record) -> str:
+    lines = headline(record)
+    if fit := record.totals.get("fit"):
+        figure = f"KL {fit['kl']:.3g}" if "kl" in fit else f"relative error {fit['l2']:.3g}"
+        lines.append(f"Against float on some calibration data: {figure}. nomac eval measures unseen data.")
     left = [f"  {line}" for line in left_in_float(record)]
     return "\n".join(
-        [*headline(record), *record.notes, "Left in float:" if left else "No matrix is left in float.", *left]
+        [*lines, *record.notes, "Left in float:" if left else "No matrix is left in float.", *left]
     )
 
 

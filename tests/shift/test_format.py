@@ -70,7 +70,15 @@ def test_only_the_sum_lattice_needs_a_second_adder():
     assert terms == {"pot2": 1, "pot3": 1, "pot4": 1, "wide2": 1, "sum4": 2}
 
 
-@given(formats, seeds, st.integers(1, 70), st.integers(1, 10), st.integers(1, 9), st.booleans(), st.sampled_from([4, 6, 8, 16]))
+@given(
+    formats,
+    seeds,
+    st.integers(1, 70),
+    st.integers(1, 10),
+    st.integers(1, 9),
+    st.booleans(),
+    st.sampled_from([4, 6, 8, 16]),
+)
 def test_kernel_matches_the_reference_bit_for_bit(format, seed, rows, blocks, tokens, grouped, act_bits):
     rng, limit = np.random.default_rng(seed), activation_limit(act_bits)
     matrix = random_matrix(rng, format, rows, blocks, grouped)
@@ -104,13 +112,20 @@ def test_kernel_gives_the_same_on_any_number_of_threads_and_past_one_panel():
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="forces x86 paths")
-@pytest.mark.parametrize(("name", "features", "path"), [("haswell", "+avx2,+fma", "Avx2"), ("generic", "", "Portable")])
+@pytest.mark.parametrize(
+    ("name", "features", "path"), [("haswell", "+avx2,+fma", "Avx2"), ("generic", "", "Portable")]
+)
 def test_other_vector_paths_match_the_reference(name, features, path):
     code = (
         f"import runpy; tests = runpy.run_path({__file__!r}); assert tests['cpu'].PATH.__name__ == {path!r}\n"
         "tests['test_kernel_matches_the_reference_bit_for_bit']()"
     )
-    env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "HYPOTHESIS_PROFILE": "ci", "CI": "1"}
+    env = os.environ | {
+        "NUMBA_CPU_NAME": name,
+        "NUMBA_CPU_FEATURES": features,
+        "HYPOTHESIS_PROFILE": "ci",
+        "CI": "1",
+    }
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
 
 

@@ -15,7 +15,6 @@ from nomac.analog.tiling import Tile
 from nomac.errors import NomacError
 from nomac.files import new_file
 
-
 _OUT_OF_CALLS = "The budget of chip calls ran out. The tiles that were not reached keep their first ranges."
 
 
@@ -56,7 +55,7 @@ class Bench:
         digest = hashlib.blake2b(method.encode(), digest_size=16)
         for name, layer in layers.items():
             digest.update(repr((name, layer.tiles, layer.layout()["preconditioner"])).encode())
-            digest.update(layer.matrix.float().contiguous().numpy())
+            digest.update(layer.matrix.float().contiguous().numpy().data)
         self._job, self._finished, self._programmed = digest.hexdigest(), {}, set()
         if self.journal and self.journal.exists():
             try:
@@ -96,7 +95,7 @@ class Bench:
         for layer in layers:
             for tile in layer.tiles:
                 if (name := TileName(layer.name, tile.row, tile.column)) in self._programmed:
-                    self.set_range(name, layer.input_range[tile.row, tile.column].item())
+                    self.set_range(name, layer.ranges()[tile.row, tile.column].item())
 
     def restore(self, layer: AnalogLayer, tile: Tile) -> bool:
         """Give a finished tile its range, and say whether it is one."""

@@ -20,7 +20,7 @@ class TileName(NamedTuple):
 
 class Chip(Protocol):
     def program(self, tile: TileName, weights: Tensor) -> None:
-        """Put fp32 `weights` [columns, rows] in [-1, 1] on a tile. Called once a tile, before the others."""
+        """Put fp32 `weights` [columns, rows] in [-1, 1] on a tile. Called before the other two."""
 
     def set_range(self, tile: TileName, alpha: float) -> None:
         """Make the tile's DACs span -alpha to alpha."""

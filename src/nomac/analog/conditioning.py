@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from nomac.analog.hardware import Hardware
 from nomac.analog.layer import AnalogLayer, preconditioner_for
 from nomac.network.matrix import weight_of
-from nomac.network.precondition import Preconditioner, balanced_scale, floored
+from nomac.network.precondition import Preconditioner, balanced_scale
 from nomac.network.statistics import Moments, Reservoir
 from nomac.settings import AnalogSettings
 
 _TOKENS, _COLUMNS = 256, 64
-_RANGES = 0.6 ** np.arange(5)  # shares of the largest input
+_RANGES = 0.6 ** np.arange(-1, 6)  # shares of the largest input
 # A part costs logic on the chip, so it has to earn its place.
-_WORTH_A_PART = 0.97
+_WORTH_A_PART = 0.99
+_OPENINGS_SHARE = 0.02  # of the power that a scale is balanced for
+_NEGLIGIBLE = 1e-9  # of a token's power: float rounding
 
 
 class InputSample:
@@ -25,7 +27,7 @@ class InputSample:
 
     def __init__(self, width: int, seed: int) -> None:
         self.moments, self.sample = Moments(width), Reservoir(_TOKENS, seed)
-        self.peaks = torch.empty(0, width)
+        self.openings, self.peaks = Moments(width), torch.empty(0, width)
 
     def __call__(self, vectors: Tensor) -> None:
         self.moments(vectors)
@@ -48,7 +50,7 @@ def choose(
     if hardware.wires.model == "kirchhoff":
         hardware = hardware.changed(wires={"model": "formula"})
 
-    candidates = [None, *_candidates(weight, inputs.moments, settings)]
+    candidates = [None, *_candidates(weight, inputs, settings)]
     errors = [
         _error(AnalogLayer(probe, "probe", hardware, each), x, len(inputs.peaks)) for each in candidates
     ]
@@ -57,22 +59,21 @@ def choose(
     return candidates[best], errors[best] / errors[0] if errors[0] else 1.0
 
 
-def _candidates(weight: Tensor, moments: Moments, settings: AnalogSettings) -> Iterator[Preconditioner]:
-    width = weight.shape[1]
-    means = [moments.mean if settings.centre else None]
-    for mean, mix in product(means, (False, True)[: 1 + settings.hadamard]):
-        power = moments.power if mean is None else moments.variance
-        scales: list[Tensor | None] = [None]
-        if settings.scale:
-            # Noise follows the channels' power, but the range must also span their peaks.
-            peak = floored(
-                moments.absmax.square() if mean is None else (moments.absmax - mean.abs()).square() + power
-            )
-            scales += [balanced_scale(each, weight.square().mean(0)) for each in (power, peak)]
-        for scale in scales:
-            if mix or scale is not None or mean is not None:
-                padded = preconditioner_for(width, False, False, mix).width
-                yield Preconditioner.fit(width, padded, scale, mean, mix, settings.seed)
+def _candidates(weight: Tensor, inputs: InputSample, settings: AnalogSettings) -> Iterator[Preconditioner]:
+    moments, openings, width = inputs.moments, inputs.openings, weight.shape[1]
+    mean = moments.mean if settings.centre else torch.zeros(width)
+    scales: list[Tensor | None] = [None]
+    if settings.scale:
+        power = moments.variance + (moments.mean - mean).square()
+        if openings.count:
+            power += _OPENINGS_SHARE * (openings.variance + (openings.mean - mean).square())
+        # Noise follows the channels' power, but the range must also span their peaks.
+        peak = (moments.absmax - mean.abs()).square() + power
+        scales += [balanced_scale(each, weight.square().mean(0)) for each in (power, peak)]
+    for scale, mix in product(scales, (False, True)[: 1 + settings.hadamard]):
+        if mix or scale is not None or settings.centre:
+            padded = preconditioner_for(width, False, False, mix).width
+            yield Preconditioner.fit(width, padded, scale, mean if settings.centre else None, mix, settings.seed)
 
 
 def _error(layer: AnalogLayer, x: Tensor, peaks: int) -> float:
@@ -88,4 +89,4 @@ def _error(layer: AnalogLayer, x: Tensor, peaks: int) -> float:
         errors.append(float((layer.multiply(x) - exact).square().sum(1) @ importance))
         if errors[-1] > min(errors):
             break
-    return min(errors)
+    return min(errors) + _NEGLIGIBLE * len(exact)

@@ -29,8 +29,9 @@ from nomac.record import record_of
 from nomac.settings import AnalogSettings
 
 # greedy runs the model a few times for each tile, so unless `samples` is set it scores on this many vectors.
-_GREEDY_VECTORS = 2048
+_GREEDY_VECTORS, _CHIP_VECTORS = 2048, 512
 _DIAGNOSED_VECTORS = 1024
+_MOST_TILES = 1_000_000
 
 
 def calibrate(
@@ -51,9 +52,10 @@ def calibrate(
     hardware = _checked(load_hardware(hardware), settings, chip)
     bench = chip if chip is None or isinstance(chip, Bench) else Bench(chip)
     job = start("analog", model, data, settings, "required", labelled=settings.metric == "accuracy")
+    _check_size(job, hardware)
     judge = None
     if settings.method == "greedy":
-        batches = job.batches if settings.samples else spread(regroup(job.batches, 512), _GREEDY_VECTORS)
+        batches = job.batches if settings.samples else spread(regroup(job.batches, 512), _CHIP_VECTORS if bench else _GREEDY_VECTORS)
         judge = Judge(job.original, batches, settings.metric)
 
     searches = [method for method in (settings.start, settings.method) if method in ("tune", "greedy")]
@@ -68,6 +70,7 @@ def calibrate(
         history["greedy"] = greedy(job, judge, settings, rule if resample else None, bench)
     if bench:
         bench.load_ranges(layers)
+    job.measure_fit()
     diagnose(job, spread(regroup(job.batches, 512), _DIAGNOSED_VECTORS))
 
     job.record.totals |= {"tiles": sum(len(layer.tiles) for layer in layers), "history": history}
@@ -101,13 +104,20 @@ def configure(
 
 @contextmanager
 def configured(
-    model: nn.Module, hardware: HardwareLike | None, age: float | str | None, seed: int | None = None
+    model: nn.Module,
+    hardware: HardwareLike | None,
+    age: float | str | None,
+    seed: int | None = None,
+    chip: Chip | None = None,
 ) -> Iterator[None]:
-    """`configure` for a while."""
+    """`configure` for a while. With a `chip`, the layers run on that."""
     layers = converted_layers(model).values()
     before = [vars(layer) | {"_buffers": layer._buffers.copy()} for layer in layers]
     try:
         configure(model, hardware, age, seed)
+        for layer in layers if chip is not None else ():
+            layer.chip = chip
+            layer.reprogram()
         yield
     finally:
         for layer, state in zip(layers, before, strict=True):
@@ -138,11 +148,18 @@ def _checked(hardware: Hardware, settings: AnalogSettings, chip: Chip | None) ->
     return hardware.changed(adc={"adjustable": True}) if settings.fit_adc else hardware
 
 
+def _check_size(job: Job, hardware: Hardware) -> None:
+    shapes, size = (geometry_of(job.original.get_submodule(name)) for name in job.layers), hardware.tile
+    tiles = sum(-(-s.width // size.rows) * -(-s.outputs // s.groups // size.columns) * s.groups for s in shapes)
+    if tiles > _MOST_TILES:
+        raise NomacError(f"The model takes {tiles} tiles of {size.rows} x {size.columns}; the limit is {_MOST_TILES}.")
+
+
 def _first_ranges(
     job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None
 ) -> None:
     """Watch the float model block by block, and put an analog layer in each chosen layer's place."""
-    replay = Replay(job.original, job.batches, job.layers)
+    replay = Replay(job.original, job.batches + (job.openings() if settings.precondition else []), job.layers)
     rules: dict[str, RangeRule] = {}
     for stage in track(replay, "Measuring inputs", len(replay)):
         preconditioners = (
@@ -152,7 +169,7 @@ def _first_ranges(
         for name in (name for names in stage for name in names):
             layer = AnalogLayer(job.original.get_submodule(name), name, hardware, preconditioners.get(name))
             watching[name] = RangeRule(layer, rule, settings)
-        with observing(replay, watching):
+        with observing(replay, watching, openings=False):
             replay.advance()
         rules |= watching
         # A chip's journal is of the whole model, so there the rules wait until all layers are known.
@@ -189,9 +206,10 @@ def _preconditioners(
     samples = {
         n[0]: InputSample(geometry_of(job.original.get_submodule(n[0])).width, settings.seed) for n in stage
     }
-    with observing(replay, samples):
+    firsts = {name: sample.openings for name, sample in samples.items()}
+    with observing(replay, samples, openings=False), observing(replay, firsts, openings=True):
         replay.rehearse()
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for names in stage:
         for name in names if samples[names[0]].moments.count else ():
             chosen[name], gain = choose(

@@ -74,6 +74,9 @@ class Crossbar:
         )
         return max(float(answers.abs_().mean()), 1e-4)
 
+    def effective(self) -> Tensor:
+        return self.weights * torch.from_numpy(self._gain * self.compensation)[:, None]
+
     # The second-order terms need few digits, so they take the quicker type.
     @cached_property
     def _rough(self) -> Tensor:
@@ -83,6 +86,11 @@ class Crossbar:
     def _magnitudes(self) -> Tensor:
         return self._rough.abs()
 
+    @cached_property
+    def _slight_droop(self) -> bool:
+        """Whether IR drop takes under 5 % even with every input at full scale. Real inputs lose a fifth of that."""
+        return self._droop * self.weights.abs().sum(1).mean().item() / 3 < 0.05
+
     def multiply(
         self, x: Floats, first_input: int, setting: Setting, draw: int, out: Floats, first_output: int,
         searching: bool = False, slopes: int = 0,
@@ -91,21 +99,22 @@ class Crossbar:
 
         Where output noise dithers the ADC, a search replaces the rounding by noise of the same power. The
         metric is then smooth in the ranges. It also takes the main product in the quicker type, whose error is
-        far below that noise. Returns as many `slopes` as asked, for `gradients`.
+        far below that noise, and leaves out a slight IR drop, which costs two more products. Returns as many `slopes` as asked, for `gradients`.
         """
         hardware, tokens, (columns, rows) = self.hardware, len(x), self.weights.shape
         step = setting.adc_range / hardware.adc.levels if hardware.adc.enabled else 0.0
         smooth = searching and hardware.noise.output >= max(0.3 * step, 0.01)
         weights = self._rough if smooth else self.weights
+        droop = 0.0 if smooth and self._slight_droop else self._droop
         u = torch.empty(tokens, rows, dtype=weights.dtype)
-        extra = torch.empty(tokens * (3 if self._droop else bool(hardware.noise.read)), rows, dtype=ROUGH)
+        extra = torch.empty(tokens * (3 if droop else bool(hardware.noise.read)), rows, dtype=ROUGH)
         converters.drive(
             x, first_input, setting.alpha, self._levels, self._distance, as_array(u), as_array(extra)
         )
 
         sums = product(u, weights)
         loads = product(extra[: 2 * tokens], self._magnitudes) if len(extra) else _NOTHING
-        far = product(extra[2 * tokens :], self._rough) if self._droop else _NOTHING
+        far = product(extra[2 * tokens :], self._rough) if droop else _NOTHING
         kept = torch.empty(slopes * tokens, columns, dtype=ROUGH) if slopes else _NOTHING
         constants = converters.Readout(
             output_variance=hardware.noise.output**2,
@@ -113,7 +122,7 @@ class Crossbar:
             bound=self._bound(setting),
             step=0.0 if smooth else step,
             read_variance=hardware.noise.read**2,
-            droop=self._droop,
+            droop=droop,
             key=key_of(self.key, draw),
         )
         products = map(as_array, (sums, loads, far))

@@ -28,8 +28,8 @@ class Device(Section):
     """An exact device. Subclass it with a `kind` of your own, and override `program`, `read` or both."""
 
     kind: str = "ideal"
-    g_max: float = Field(25.0, gt=0)
-    g_min: float = Field(0.0, ge=0)
+    g_max: float = Field(default=25.0, gt=0)
+    g_min: float = Field(default=0.0, ge=0)
     # A weight is the difference of a pair, or else one device's distance from the middle of its range.
     paired: ClassVar[bool] = True
 
@@ -76,7 +76,7 @@ class Gaussian(Device):
     """Each weight is off by `noise` times the full range, once and for all."""
 
     kind: str = "gaussian"
-    noise: float = Field(0.02, ge=0)
+    noise: float = Field(default=0.02, ge=0)
 
     def program(self, target: Tensor, noise: Noise) -> Tensor:
         return target + self.noise * (self.g_max - self.g_min) / math.sqrt(2) * noise.normal(target)
@@ -90,24 +90,22 @@ class Pcm(Device):
     """
 
     kind: str = "pcm"
+    _TIMES: ClassVar[tuple[float, float]] = (20.0, 250e-9)  # t0 and t_read
+    _SPREAD: ClassVar[tuple[float, ...]] = (0.26348, 1.9650, -1.1731)  # at the default g_max
 
     def program(self, target: Tensor, noise: Noise) -> Tensor:
-        return target.addcmul(self._spread(target / self.g_max), noise.normal(target)).clamp_(min=0)
+        spread = _polynomial(target / self.g_max, self._SPREAD)
+        stretch = self.g_max / type(self).model_fields["g_max"].default
+        return target.addcmul(spread, noise.normal(target), value=stretch).clamp_(min=0)
 
     def read(self, target: Tensor, programmed: Tensor, age: float, noise: Noise) -> Tensor:
-        t0, t_read = self._times()
+        t0, t_read = self._TIMES
         mean, spread = self._drift((target / self.g_max).clamp_(min=1e-7))
         nu = mean.addcmul_(spread, noise.normal(target)).abs_()
         drifted = nu.mul_(-math.log1p(age / t0)).exp_().mul_(programmed)
         growth = math.sqrt(math.log((age + t0 + t_read) / (2 * t_read)))
         flicker = self._flicker((programmed / self.g_max).clamp_(min=1e-7)).mul_(noise.normal(target))
         return drifted.mul_(flicker.mul_(growth).add_(1)).clamp_(min=0)
-
-    def _times(self) -> tuple[float, float]:
-        return 20.0, 250e-9
-
-    def _spread(self, r: Tensor) -> Tensor:
-        return _polynomial(r, (0.26348, 1.9650, -1.1731)).mul_(self.g_max / 25)
 
     def _drift(self, r: Tensor) -> tuple[Tensor, Tensor]:
         log_r = r.log()
@@ -118,32 +116,32 @@ class Pcm(Device):
 
 
 class Hermes(Pcm):
-    """The PCM of IBM's HERMES chip (Le Gallo et al. 2023), with one or two devices for each sign."""
+    """The PCM of IBM's HERMES chip (Le Gallo et al. 2023), with two devices for each sign."""
 
     kind: str = "hermes"
-    devices: Literal[1, 2] = 2
-    g_max: float = Field(default_factory=lambda fields: 10.35 * fields.get("devices", 2), gt=0)
-
-    def _times(self) -> tuple[float, float]:
-        return (200.0, 300.0)[self.devices - 1], 512e-9
-
-    def _spread(self, r: Tensor) -> Tensor:
-        one, two = (
-            (0.15781817, 2.32443916, -2.16310839, 0.68841818),
-            (0.16603222, 4.71806468, -8.48101252, 4.68961419),
-        )
-        return _polynomial(r, (one, two)[self.devices - 1]) * (self.g_max / (10.35 * self.devices))
+    g_max: float = Field(default=20.7, gt=0)
+    _TIMES = (300.0, 512e-9)
+    _SPREAD = (0.16603222, 4.71806468, -8.48101252, 4.68961419)
+    _DRIFT_SPREAD: ClassVar[tuple] = (0.3055, (-0.0057, 0.0117, 0.0091, 0.04), (0.0073, 0.0093, -0.0118))
+    _FLICKER: ClassVar[tuple] = (0.16, (-0.0069, 0.0117, 0.015, 0.04), (0.0123, 0.0211, -0.0280, 0.0069))
 
     def _drift(self, r: Tensor) -> tuple[Tensor, Tensor]:
-        one = (0.3039, (-0.0023, 0.0120, 0.0124, 0.04), (0.0104, 0.0116, -0.0165))
-        two = (0.3055, (-0.0057, 0.0117, 0.0091, 0.04), (0.0073, 0.0093, -0.0118))
         mean = _two_regimes(r, 0.0945, (-0.0182, 0.0387, 0.072, 0.13), (0.0736, -0.0126, -0.0436))
-        return mean, _two_regimes(r, *(one, two)[self.devices - 1])
+        return mean, _two_regimes(r, *self._DRIFT_SPREAD)
 
     def _flicker(self, r: Tensor) -> Tensor:
-        one = (0.1591, (0.0038, 0.0078, 0.0179, 0.04), (0.0088, 0.0768, -0.1352, 0.0664))
-        two = (0.16, (-0.0069, 0.0117, 0.015, 0.04), (0.0123, 0.0211, -0.0280, 0.0069))
-        return _two_regimes(r, *(one, two)[self.devices - 1])
+        return _two_regimes(r, *self._FLICKER)
+
+
+class SingleHermes(Hermes):
+    """The same, with one device for each sign."""
+
+    kind: str = "hermes-single"
+    g_max: float = Field(default=10.35, gt=0)
+    _TIMES = (200.0, 512e-9)
+    _SPREAD = (0.15781817, 2.32443916, -2.16310839, 0.68841818)
+    _DRIFT_SPREAD = (0.3039, (-0.0023, 0.0120, 0.0124, 0.04), (0.0104, 0.0116, -0.0165))
+    _FLICKER = (0.1591, (0.0038, 0.0078, 0.0179, 0.04), (0.0088, 0.0768, -0.1352, 0.0664))
 
 
 def _two_regimes(r: Tensor, edge: float, low: Sequence[float], high: Sequence[float]) -> Tensor:
@@ -154,7 +152,7 @@ class WanReram(Device):
     """The ReRAM of Wan et al. 2022: no mean drift, and a spread that was measured at three ages."""
 
     kind: str = "reram-wan"
-    g_max: float = Field(40.0, gt=0)
+    g_max: float = Field(default=40.0, gt=0)
     _SPREADS: ClassVar[dict[float, tuple[float, ...]]] = {
         1: (0.348, 16.030, -43.853, 45.393, -16.815),
         86_400: (0.701, 22.086, -50.773, 47.095, -16.458),
@@ -179,18 +177,18 @@ class WanReram(Device):
 class CmoReram(Device):
     """The CMO/HfOx ReRAM of Falcone et al. 2025, with one device for each weight.
 
-    `window` is the programming loop's acceptance window, in percent.
+    `window` is the programming loop's acceptance window: 0.2 % or 2 %.
     """
 
     kind: str = "reram-cmo"
-    g_max: float = Field(88.2, gt=0)
-    g_min: float = Field(9.0, ge=1)
-    window: Literal["0.2", "2"] = "0.2"
+    g_max: float = Field(default=88.2, gt=0)
+    g_min: float = Field(default=9.0, ge=1)
+    window: Literal["narrow", "wide"] = "narrow"
     paired: ClassVar[bool] = False
 
     def program(self, target: Tensor, noise: Noise) -> Tensor:
         spread = _polynomial(
-            target, (0.00081107, 0.00106879) if self.window == "0.2" else (0.0112185, 0.0112903)
+            target, (0.00081107, 0.00106879) if self.window == "narrow" else (0.0112185, 0.0112903)
         )
         return target.addcmul(spread, noise.normal(target))
 

@@ -40,7 +40,7 @@ class _Tally:
     def add(
         self, layer: AnalogLayer, tile: Tile, x: Tensor, real: Tensor | None, gradient: Tensor | None
     ) -> None:
-        alpha, (weights, scale) = layer.input_range[tile.row, tile.column].item(), layer.tile_weights(tile)
+        alpha, (weights, scale) = layer.ranges()[tile.row, tile.column].item(), layer.tile_weights(tile)
         out = torch.zeros(len(x), layer.geometry.outputs)
         layer.run_tile(tile, x.numpy(), alpha, out.numpy())
         keep = slice(None) if real is None else real
@@ -116,7 +116,7 @@ def diagnose(job: Job, batches: list[Batch]) -> None:
             figures = {
                 "row": tile.row,
                 "column": tile.column,
-                "range": layer.input_range[tile.row, tile.column].item(),
+                "range": layer.ranges()[tile.row, tile.column].item(),
             }
             tiles.append(figures | (tally.figures(layer, tile, blame) if tally else {}))
         share = sum(tile.get("error_share") or 0 for tile in tiles) if blame > 0 else None

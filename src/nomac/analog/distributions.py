@@ -12,7 +12,7 @@ def draw_fitted(sample: Tensor, tokens: int, seed: int) -> tuple[Tensor, str]:
     """[groups, tokens, width] like `sample`, and the name that SciPy gives the chosen distribution.
 
     Each channel keeps its own mean and spread. The shape is fitted to all channels together, by maximum
-    likelihood, and the candidate with the least Kolmogorov-Smirnov distance wins.
+    likelihood, and the candidate with the best Akaike criterion wins.
     """
     from scipy import stats
 
@@ -23,7 +23,7 @@ def draw_fitted(sample: Tensor, tokens: int, seed: int) -> tuple[Tensor, str]:
     generator = np.random.default_rng(seed)
     values = generator.choice(values, min(len(values), _FITTED_VALUES), replace=False)
     fits = {name: getattr(stats, name)(*getattr(stats, name).fit(values)) for name in CANDIDATES}
-    best = min(fits, key=lambda name: stats.kstest(values, fits[name].cdf).statistic)
+    best = max(fits, key=lambda name: fits[name].logpdf(values).sum() - len(fits[name].args))
     draws = torch.from_numpy(fits[best].rvs((len(sample), tokens, sample.shape[2]), generator)).float()
     # A tail heavy enough to fit the bulk can reach far past anything that the layer was seen to get.
     return mean + spread * draws.clamp(-(limit := len(values) ** 0.5), limit), best

@@ -22,13 +22,13 @@ from nomac.network.readers.text import read_text
 class TileSize(Section):
     """A tile has one DAC range, so narrow tiles give each group of columns its own."""
 
-    rows: int = Field(512, ge=1, strict=True)
-    columns: int = Field(512, ge=1, strict=True)
+    rows: int = Field(default=512, ge=1, strict=True)
+    columns: int = Field(default=512, ge=1, strict=True)
 
 
 class Dac(Section):
     enabled: bool = True  # if not, it neither clips nor rounds
-    bits: int = Field(8, ge=2, le=24, strict=True)
+    bits: int = Field(default=8, ge=2, le=24, strict=True)
 
     @property
     def levels(self) -> int:
@@ -37,7 +37,7 @@ class Dac(Section):
 
 
 class Adc(Dac):
-    range: float = Field(10.0, gt=0)  # in output units
+    range: float = Field(default=10.0, gt=0)  # in output units
     adjustable: bool = False  # whether each tile's range can be set
     # What the ADC reads for evenly spaced inputs across its range, both as shares of the range from -1 to 1.
     transfer: tuple[float, ...] = ()
@@ -53,8 +53,8 @@ class Adc(Dac):
 class ReadNoise(Section):
     """Drawn anew for each vector, in output units."""
 
-    output: float = Field(0.04, ge=0)
-    read: float = Field(0.0175, ge=0)  # times sqrt(sum |w| u^2)
+    output: float = Field(default=0.04, ge=0)
+    read: float = Field(default=0.0175, ge=0)  # times sqrt(sum |w| u^2)
 
 
 class Cells(Section):
@@ -63,39 +63,40 @@ class Cells(Section):
     scale: Literal["column", "tile"] = "column"  # whose largest weight takes the top conductance
     adjustable: bool = False  # whether a column's top conductance can be lowered
     drift_compensation: bool = True
-    slices: int = Field(1, ge=1, le=8, strict=True)  # devices, or pairs, that share a weight
-    significance: float = Field(1.0, ge=1)  # of a slice over the next
-    stuck_low: float = Field(0.0, ge=0, le=0.5)  # the share of devices stuck at g_min
-    stuck_high: float = Field(0.0, ge=0, le=0.5)
+    slices: int = Field(default=1, ge=1, le=8, strict=True)  # devices, or pairs, that share a weight
+    significance: float = Field(default=1.0, ge=1)  # of a slice over the next
+    stuck_low: float = Field(default=0.0, ge=0, le=0.5)  # the share of devices stuck at g_min
+    stuck_high: float = Field(default=0.0, ge=0, le=0.5)
 
 
 class Wires(Section):
     """Resistances, in ohms. `formula` reads only `bit_line` and `conductance`."""
 
     model: Literal["none", "formula", "kirchhoff"] = "formula"
-    bit_line: float = Field(0.35, ge=0)  # between two cells
-    word_line: float = Field(0.35, ge=0)
-    driver: float = Field(0.0, ge=0)
-    sense: float = Field(0.0, ge=0)
-    conductance: float = Field(5.0, gt=0)  # the formula's cell, in microsiemens
+    bit_line: float = Field(default=0.35, ge=0)  # between two cells
+    word_line: float = Field(default=0.35, ge=0)
+    driver: float = Field(default=0.0, ge=0)
+    sense: float = Field(default=0.0, ge=0)
+    conductance: float = Field(default=5.0, gt=0)  # the formula's cell, in microsiemens
 
 
 class Variation(Section):
     """Each tile's and column's fixed gain and offset before the ADC: means, then standard deviations."""
 
-    gain: float = Field(1.0, gt=0)
+    gain: float = Field(default=1.0, gt=0)
     offset: float = 0.0
-    tile_gain: float = Field(0.0, ge=0)
-    tile_offset: float = Field(0.0, ge=0)
-    column_gain: float = Field(0.0, ge=0)
-    column_offset: float = Field(0.0, ge=0)
+    tile_gain: float = Field(default=0.0, ge=0)
+    tile_offset: float = Field(default=0.0, ge=0)
+    column_gain: float = Field(default=0.0, ge=0)
+    column_offset: float = Field(default=0.0, ge=0)
 
 
 class Hardware(Section):
     """The defaults are the standard tile of Rasch et al. 2023, read an hour after programming."""
 
     name: str = "custom"
-    age: float = Field(3600.0, ge=0)  # seconds since programming
+    age: float = Field(default=3600.0, ge=0)  # seconds since programming
+    register_bits: int = Field(default=0, ge=0, le=24, strict=True)  # of ranges and scales; 0 for floats
     tile: TileSize = TileSize()
     dac: Dac = Dac()
     adc: Adc = Adc()
@@ -115,7 +116,7 @@ class Hardware(Section):
                 and isinstance(value, dict)
                 and value.get("kind") in (None, old.get("kind"))
             )
-            fields[key] = old | value if same_kind else value  # type: ignore[operator]
+            fields[key] = old | value if same_kind else value
         with validating(f"hardware {fields['name']}"):
             return Hardware(**fields)
 

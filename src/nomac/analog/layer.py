@@ -9,6 +9,7 @@ from nomac.analog.chip import Chip, TileName
 from nomac.analog.crossbar import Crossbar, Setting
 from nomac.analog.hardware import Hardware
 from nomac.analog.noise import key_of
+from nomac.analog.registers import rounded
 from nomac.analog.tiling import Tile, lay_out
 from nomac.errors import NomacError
 from nomac.network.matrix import MatrixLayer, bias_of, weight_of
@@ -66,7 +67,17 @@ class AnalogLayer(MatrixLayer):
         }
 
     def effective(self) -> tuple[Tensor, Tensor]:
-        return self.matrix.float(), torch.zeros(len(self.matrix)) if self.bias is None else self.bias
+        """With the devices' errors at this seed and age, but without converters or the noise of a read."""
+        weight = torch.empty(self.geometry.outputs, self.tiles[-1].inputs.stop)
+        for tile in self.tiles:
+            state = self._state(tile)
+            weight[tile.outputs, tile.inputs] = (
+                state.crossbar.effective() * torch.from_numpy(state.scale)[:, None]
+            )
+        if not self.preconditioner:
+            return weight, self.offset()
+        weight = self.preconditioner.original_weights(weight)
+        return weight, self.offset() - weight @ self.preconditioner.terms()[0]
 
     def extra_repr(self) -> str:
         return f"{self.geometry.width} -> {self.geometry.outputs}, tiles={len(self.tiles)}"
@@ -102,7 +113,7 @@ class AnalogLayer(MatrixLayer):
         if self.hardware.cells.scale == "tile":
             largest = torch.where(largest > 0, largest.max(), 0)
         # A column of zeros gets a scale of 0, so its noise never reaches the output.
-        scale = largest / self._top(tile)
+        scale = rounded(largest / self._top(tile), self.hardware.register_bits)
         return (weights / torch.where(scale > 0, scale, 1)[:, None]).contiguous(), scale
 
     def offset(self) -> Tensor:
@@ -113,10 +124,18 @@ class AnalogLayer(MatrixLayer):
                 self._offset = self._offset + self.matrix.float() @ self.preconditioner.mean.float()
         return self._offset
 
+    def ranges(self) -> Tensor:
+        """`input_range` as the chip's registers hold it."""
+        return rounded(self.input_range, self.hardware.register_bits)
+
     def adc_range_of(self, tile: Tile) -> float:
         if self.adc_range is None or not self.hardware.adc.adjustable:
             return self.hardware.adc.range
-        return self.adc_range[tile.row, tile.column].item()
+        return rounded(self.adc_range[tile.row, tile.column], self.hardware.register_bits).item()
+
+    def key(self, tile: Tile) -> int:
+        """Decides all of a tile's noise."""
+        return key_of(self.seed, self.name, tile.row, tile.column)
 
     def compensation(self, tile: Tile) -> float:
         """The digital factor that makes up for the tile's drift."""
@@ -130,7 +149,7 @@ class AnalogLayer(MatrixLayer):
             return _Tiles.apply(self, x, *ranges)
         out = self.offset().repeat(x.shape[1], 1)
         inputs, outputs = x.detach().numpy(), out.numpy()
-        for tile, alpha in zip(self.tiles, self.input_range.flatten().tolist(), strict=True):
+        for tile, alpha in zip(self.tiles, self.ranges().flatten().tolist(), strict=True):
             self.run_tile(tile, inputs[tile.group], alpha, outputs)
         return out
 
@@ -172,8 +191,8 @@ class AnalogLayer(MatrixLayer):
 
     def _setting(self, tile: Tile, alpha: float) -> Setting:
         state = self._state(tile)
-        lift = self._top(tile) / state.top
-        lift = lift.numpy() if isinstance(lift, Tensor) else lift
+        change = self._top(tile) / state.top
+        lift = change.numpy() if isinstance(change, Tensor) else change
         return Setting(alpha, self.adc_range_of(tile), state.scale / lift, lift)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -196,7 +215,7 @@ class _Programmed:
         if layer.chip is not None:
             layer.chip.program(TileName(layer.name, tile.row, tile.column), weights)
             return
-        key = key_of(layer.seed, layer.name, tile.row, tile.column)
+        key = layer.key(tile)
         self.crossbar = Crossbar(weights, layer.hardware, key)
         if layer.searching and layer.column_top is not None:
             # The same devices with a lower top: the difference is what the top does to their error.
@@ -213,7 +232,7 @@ class _Tiles(torch.autograd.Function):
         out = layer.offset().repeat(x.shape[1], 1)
         ctx.layer, ctx.x, ctx.ranges, ctx.tiles = layer, x.detach().numpy(), ranges, []
         count = 3 if any(ctx.needs_input_grad[3:]) else 1
-        for tile, alpha in zip(layer.tiles, layer.input_range.flatten().tolist(), strict=True):
+        for tile, alpha in zip(layer.tiles, layer.ranges().flatten().tolist(), strict=True):
             slopes = layer.run_tile(tile, ctx.x[tile.group], alpha, out.numpy(), count)
             if slopes is not None:
                 ctx.tiles.append((tile, layer._state(tile), layer._setting(tile, alpha), slopes))

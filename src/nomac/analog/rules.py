@@ -113,7 +113,7 @@ def range_for_snr(layer: AnalogLayer, tile: Tile, x: Floats, decibels: float) ->
     live, alpha = scale > 0, layer.input_range[tile.row, tile.column].item()
     if not live.any() or not x[:, tile.inputs].any():
         return alpha
-    silence = respond(layer, tile, np.zeros((64, x.shape[1]), np.float32), alpha)[:, live] / (
+    silence = respond(layer, tile, np.zeros((256, x.shape[1]), np.float32), alpha)[:, live] / (
         alpha * scale[live]
     )
     rounding = (layer.adc_range_of(tile) / hardware.adc.levels) ** 2 / 12 * hardware.adc.enabled

@@ -26,7 +26,7 @@ from nomac.settings import AnalogSettings
 _RATE = 0.12
 _COLUMN_RATE = 0.03  # a column's gradient is far noisier than its tile's
 _BATCH_TOKENS = 512
-_CHECK_EVERY, _PATIENCE = 10, 3
+_CHECK_EVERY, _PATIENCE, _LEAST_GAIN = 10, 2, 0.02
 
 
 @dataclass(frozen=True)
@@ -82,22 +82,21 @@ def tune(job: Job, settings: AnalogSettings) -> list[float]:
                 history.append(check())
                 if history[-1] < min(history[:-1]):
                     best = [knob.log.detach().clone() for knob in knobs]
-                if min(history[-_PATIENCE:]) > min(history):
+                earlier = min(history[:-_PATIENCE], default=math.inf)
+                if min(history[-_PATIENCE:]) > earlier - _LEAST_GAIN * min(abs(earlier), abs(history[0])):
                     break
 
     use(hardware, 0)
-    for knob, log in zip(knobs, best or [None] * len(knobs), strict=True):
-        setattr(knob.layer, knob.name, first[knob.layer].get(knob.name) if log is None else log.exp())
+    for index, knob in enumerate(knobs):
+        setattr(knob.layer, knob.name, best[index].exp() if best else first[knob.layer].get(knob.name))
     return history
 
 
 def _knobs(layer: AnalogLayer, hardware: Hardware) -> Iterator[_Knob]:
     values = {"input_range": layer.input_range}
     if hardware.adc.enabled and hardware.adc.adjustable:
-        unset = layer.adc_range is None
-        values["adc_range"] = (
-            torch.full_like(layer.input_range, hardware.adc.range) if unset else layer.adc_range
-        )
+        usual = torch.full_like(layer.input_range, hardware.adc.range)
+        values["adc_range"] = usual if layer.adc_range is None else layer.adc_range
     if hardware.cells.adjustable:
         values["column_top"] = torch.ones(len(layer.input_range), layer.geometry.outputs)
     for name, value in values.items():

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from nomac.cli import calibrate, evaluate, generate, quantize, rtl
+from nomac.cli import calibrate, evaluate, export, generate, quantize, report, rtl
 from nomac.errors import NomacError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command("quantize")(quantize.quantize)
 app.command("calibrate")(calibrate.calibrate)
 app.command("eval")(evaluate.evaluate)
 app.command("generate")(generate.generate)
+app.command("report")(report.report)
+app.command("export")(export.export)
 app.command("rtl")(rtl.rtl)
 
 

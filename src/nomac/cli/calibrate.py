@@ -12,7 +12,12 @@ Hardware = Annotated[
 
 @with_settings(AnalogSettings)
 def calibrate(
-    model: Model, output: Output, data: Data = None, hardware: Hardware = "standard", as_json: Json = False, **options: Any
+    model: Model,
+    output: Output,
+    data: Data = None,
+    hardware: Hardware = "standard",
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Put a model on analog crossbar tiles, and choose each tile's DAC range."""
     convert("calibrate", output, as_json, model, data, hardware, **options)

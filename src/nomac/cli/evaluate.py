@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from nomac.ages import ages_in, spoken
-from nomac.cli.options import Folder, Json, show
+from nomac.cli.options import Folder, Json, Labels, show
 from nomac.errors import NomacError
 
 _COLUMNS = {"perplexity": ".2f", "accuracy": ".2%", "kl": ".4f", "agreement": ".2%"}
@@ -13,38 +13,40 @@ _COLUMNS = {"perplexity": ".2f", "accuracy": ".2%", "kl": ".4f", "agreement": ".
 def evaluate(
     folder: Folder,
     data: Annotated[Path, Option(help="A text file, a table or an image folder.")],
-    labels: Annotated[Path | None, Option(help="Each class's label on a line, in the model's order.")] = None,
-    samples: Annotated[int | None, Option(min=1, help="Take this many, evenly spaced. By default all.")] = None,
-    seq_len: Annotated[int | None, Option(min=2, help="Tokens in a text window, and at most in a row.")] = None,
+    labels: Labels = None,
+    samples: Annotated[
+        int | None, Option(min=1, help="Take this many, evenly spaced. By default all.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, Option(min=2, help="Tokens in a text window, and at most in a row.")
+    ] = None,
     reference: Annotated[str | None, Option(help="The float model, if it has moved.")] = None,
     hardware: Annotated[list[str] | None, Option(help="Another preset or TOML file. Repeatable.")] = None,
     ages: Annotated[list[str] | None, Option(help="Ages of the chip, such as 1h,1d,1y.")] = None,
     seeds: Annotated[int, Option(min=1, help="How many simulated chips to average over.")] = 3,
+    register_bits: Annotated[
+        int | None, Option(min=4, max=24, help="Round ranges and scales, as export does.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity or accuracy, and KL and agreement against the float model."""
-    import torch
-
     import nomac
-    from nomac.analog.convert import configured
+    from nomac.analog import load_hardware
+    from nomac.checkpoint import load_with_original, read_manifest
     from nomac.network import readers
-    from nomac.network.pretrained import load_pretrained
-    from nomac.record import record_of
 
     readers.check_path(data)
-    model = nomac.load(folder).float()
-    chips = [(name, age) for name in hardware or [None] for age in ages_in(list(ages or [])) or [None]]  # type: ignore[list-item]
-    for chip in chips if hardware or ages else ():
-        with configured(model, *chip):  # Refuse a bad one before measuring the others.
-            pass
-    if not (source := reference or record_of(model).source):
-        raise NomacError(f"{folder} does not name its float model. Pass --reference.")
-    try:
-        original = load_pretrained(source, type(model), torch.float32)
-    except NomacError as error:
-        raise NomacError(f"{error} If the float model has moved, pass --reference.") from None
+    own = read_manifest(folder).hardware
+    if own is None and (hardware or ages or register_bits):
+        raise NomacError("--hardware, --ages and --register-bits are for analog models.")
+    chips: list[Any] = [load_hardware(name) for name in hardware or []] or [own]
+    if ages:
+        chips = [chip.changed(age=age) for chip in chips for age in ages_in(ages)]
+    if register_bits:
+        chips = [chip.changed(register_bits=register_bits) for chip in chips]
+    model, original = load_with_original(folder, reference)
     options: dict[str, Any] = {"labels": labels, "samples": samples, "seq_len": seq_len, "seeds": seeds}
-    results = [nomac.evaluate(model, data, original, hardware=name, age=age, **options) for name, age in chips]
+    results = [nomac.evaluate(model, data, original, hardware=chip, **options) for chip in chips]
     show(results if len(results) > 1 else results[0], _table(results), as_json)
 
 

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -21,7 +21,7 @@ def generate(
     import nomac
     from nomac.network.pretrained import context_length, require_processor
 
-    model = nomac.load(folder)
+    model: Any = nomac.load(folder)
     if not model.can_generate() or model.main_input_name != "input_ids":
         raise NomacError(f"{folder} holds a {type(model).__name__}, which does not generate text.")
     tokenizer = require_processor(model)
@@ -29,7 +29,9 @@ def generate(
     length = tokens["input_ids"].shape[1]
     room = context_length(model, None, length + max_tokens) - length
     if not length or room < 1:
-        raise NomacError("The prompt is empty." if not length else "The prompt fills all of the model's positions.")
+        raise NomacError(
+            "The prompt is empty." if not length else "The prompt fills all of the model's positions."
+        )
 
     torch.manual_seed(seed)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

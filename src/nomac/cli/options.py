@@ -17,6 +17,7 @@ Data = Annotated[
     Path | None,
     typer.Option(help="A text file, a table or an image folder. A causal language model can do without."),
 ]
+Labels = Annotated[Path | None, typer.Option(help="Each class's label on a line, in the model's order.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -28,7 +29,11 @@ def with_settings(settings: type[Settings]) -> Callable[[Callable], Callable]:
         for name in sorted(settings.model_fields, key=lambda name: name in Settings.model_fields):
             field = settings.model_fields[name]
             kind = Annotated[_plain(field.annotation), typer.Option(help=field.description)]  # type: ignore[valid-type]
-            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=kind))
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=kind
+                )
+            )
         command.__signature__ = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command

@@ -12,8 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+class Projection(nn.Linear):
+    """A matrix that the source model did not hold as a layer."""
+
+
 def _linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer = Projection(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight.detach(), weight.requires_grad)
     if bias is not None:
         layer.bias = nn.Parameter(bias.detach(), bias.requires_grad)
@@ -80,8 +84,8 @@ class _ExpertWeight:
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func not in (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__) or kwargs:
             return NotImplemented
-        x, weight, bias = (*args, None)[:3]
-        return weight.layer(x) if bias is None else weight.layer(x) + bias
+        x, weight, *bias = args
+        return weight.layer(x) if not bias or bias[0] is None else weight.layer(x) + bias[0]
 
 
 class ExpertStack(nn.Module):

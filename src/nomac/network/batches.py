@@ -20,6 +20,7 @@ class Batch:
     args: tuple = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     labels: Tensor | None = None
+    opening: bool = False  # made by `Job.openings`, and not the user's
 
     def __len__(self) -> int:
         first = self.tensors[0]
@@ -44,7 +45,12 @@ class Batch:
         text = {key: value for key, value in self.kwargs.items() if isinstance(value, Tensor)}
         if self.args or not set(text) <= {"input_ids", "attention_mask", "token_type_ids"}:
             return self
-        return Batch(kwargs=self.kwargs | {key: value[:1, -16:] for key, value in text.items()})
+        if any(value.ndim != 2 for value in text.values()):
+            return self
+        short = {key: value[:1, :16] for key, value in text.items()}
+        if "attention_mask" in short:
+            short["attention_mask"] = torch.ones_like(short["attention_mask"])
+        return Batch(kwargs=self.kwargs | short)
 
     def unpadded(self, shape: tuple[int, ...]) -> Tensor | None:
         """Which positions of a [*shape, features] tensor are real, flattened. None if all are."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from nomac.errors import NomacError
-from nomac.network import readers
-from nomac.network.batches import Batch, batches_of, regroup
+from nomac.network import metrics, readers
+from nomac.network.batches import Batch, batches_of, regroup, spread
 from nomac.network.matrix import converted_layers
 from nomac.network.pretrained import context_length, is_causal, load_pretrained, source_of
 from nomac.network.sampling import sample_text
@@ -26,6 +26,7 @@ Data = Iterable[Any] | str | os.PathLike[str] | None
 
 # With `samples` unset, a loader over a whole training set is read only this far.
 MOST_BATCHES = 256
+_OPENING_EVERY = 16  # tokens of the text
 _SAMPLED_TEXTS, _SAMPLED_LENGTH = 128, 128
 
 
@@ -38,12 +39,42 @@ class Job:
     layers: list[str]
     record: Record
 
+    def openings(self) -> list[Batch]:
+        """Texts of one token, for a causal model: half the data's own first tokens, and half any of its tokens.
+
+        Every later token attends to the first, so an error there costs up to hundreds of times as much. Yet long
+        windows hold few first tokens.
+        """
+        texts = [batch.kwargs for batch in self.batches if "input_ids" in batch.kwargs]
+        if not texts or not is_causal(self.original):
+            return []
+        rows = []
+        for text in texts:
+            real = text.get("attention_mask", torch.ones_like(text["input_ids"])).bool()
+            rows += [ids[mask] for ids, mask in zip(text["input_ids"], real, strict=True)]
+        anywhere, firsts = torch.cat(rows)[:: 2 * _OPENING_EVERY], torch.cat([row[:1] for row in rows])
+        tokens = torch.cat([anywhere, firsts[torch.arange(len(anywhere)) % len(firsts)]])
+        return [replace(batch, opening=True) for batch in batches_of(tokens[:, None].split(1024), self.original)]
+
+    @torch.no_grad()
+    def measure_fit(self) -> None:
+        """A first look at the error, which costs one small batch."""
+        for batch in spread(regroup(self.batches, 512), 1) if self.batches else ():
+            output, reference = batch.run(self.model), batch.run(self.original)
+            figures = {"l2": 10 ** (metrics.negative_snr(output, reference, batch) / 20)}
+            if metrics.has_logits(reference):
+                figures["kl"] = metrics.kl(output, reference, batch)
+            self.record.totals["fit"] = {
+                key: value.item() for key, value in figures.items() if value.isfinite()
+            }
+
     def finish(self) -> nn.Module:
         return_weights(self.model)
         shapes = [layer.geometry for layer in converted_layers(self.model).values()]
         weights = sum(shape.outputs * shape.width for shape in shapes)
         others = sum(parameter.numel() for parameter in self.model.parameters())
         self.record.totals |= {"weights": weights, "share": weights / (weights + others)}
+        self.record.totals["causal"] = is_causal(self.original)
         return mark_converted(self.model, self.record)
 
 

@@ -48,7 +48,7 @@ class QuickProducts(TorchFunctionMode):
         if kwargs or not (func is F.linear or func is torch.addmm):
             return func(*args, **(kwargs or {}))
         if func is F.linear:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         else:
             bias, x, weight = args[0], args[1], args[2].T
         plain = isinstance(weight, Tensor) and weight.ndim == 2 and x.ndim >= 2

@@ -132,7 +132,7 @@ class MatrixLayer(nn.Module):
         for key, value in vars(source).items():
             if not key.startswith("_") and isinstance(value, int | str | tuple):
                 setattr(self, key, value)
-        self.geometry = geometry_of(source)
+        self.geometry, self.source_kind = geometry_of(source), type(source).__name__
         weight = source.weight
         assert isinstance(weight, Tensor)
         self.weight = AbsentWeight(weight.dtype, weight.shape, torch.device("cpu"))
@@ -164,3 +164,14 @@ class MatrixLayer(nn.Module):
 
 def converted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, MatrixLayer)}
+
+
+def find_layer(model: nn.Module, name: str | None) -> tuple[str, Any]:
+    """A converted layer by its name, or the first."""
+    layers = converted_layers(model)
+    if name is not None and name not in layers:
+        raise NomacError(
+            f"{name!r} is no converted layer. Their names look like: {', '.join(list(layers)[:3])}"
+        )
+    name = next(iter(layers)) if name is None else name
+    return name, layers[name]

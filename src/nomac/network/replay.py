@@ -48,7 +48,7 @@ class Replay:
 
         # Most models need only the latest output of each list of blocks. Some need all, and some blocks have
         # effects that remembering their outputs would lose. One trial run tells which.
-        for self._forget in (True, False):  # noqa: B020
+        for self._forget in (True, False):
             if self._reproduces(example, expected):
                 break
         else:
@@ -152,8 +152,8 @@ class Replay:
             shape = geometry_of(self.model.get_submodule(name))
             sharing[tuple(read), shape.width, shape.groups, shape.window].append(name)
         stages: list[list[list[str]]] = [[] for _ in range(len(self._blocks) + 1)]
-        for (read, *_), names in sharing.items():
-            stages[read[0][0]].append(names)
+        for names in sharing.values():
+            stages[reads[names[0]][0][0]].append(names)
         for name in layers:
             if name not in reads:  # Other batches may reach it, as with an expert.
                 inside = (k for k, block in enumerate(self._blocks) if f"{name}.".startswith(f"{block}."))

@@ -22,7 +22,7 @@ def sample_text(model: Any, samples: int, length: int, seed: int) -> Tensor:
     start = next((t for t in special if isinstance(t, int) and t < config.vocab_size), 0)
     generator = torch.Generator().manual_seed(seed)
     sizes = [len(part) for part in torch.arange(samples).split(max(1, _TOKENS_AT_ONCE // length))]
-    ticks = track(range(len(sizes) * (length - 1)), "Sampling text")
+    ticks = track(range(len(sizes) * length), "Sampling text")
 
     def draw(tokens: Tensor, scores: Tensor) -> Tensor:
         # One uniform number a row; torch.multinomial would draw one for each word of the vocabulary.
@@ -34,7 +34,7 @@ def sample_text(model: Any, samples: int, length: int, seed: int) -> Tensor:
         return scores.scatter_(1, chosen, torch.inf)
 
     # The model's own settings, such as a repetition penalty or a stop token, would bias or cut the text.
-    own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=length - 1)
+    own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=length)
     try:
         with QuickProducts():
             prompts = (torch.full((size, 1), start) for size in sizes)
@@ -44,4 +44,6 @@ def sample_text(model: Any, samples: int, length: int, seed: int) -> Tensor:
     finally:
         model.generation_config = own
     next(ticks, None)
-    return torch.cat(texts)
+    # Some tokenizers put the start token in front of a prompt and some do not, so half the texts keep it.
+    tokens = torch.cat(texts)
+    return torch.where(torch.arange(samples)[:, None] % 2 == 0, tokens[:, 1:], tokens[:, :-1])

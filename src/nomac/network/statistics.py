@@ -19,10 +19,15 @@ Observer = Callable[[Tensor], None]
 
 
 @contextmanager
-def observing(replay: Replay, observers: Mapping[str, Observer]) -> Iterator[None]:
-    """Give each named layer's observer its vectors, as fp32 [groups, tokens, width], without padding."""
+def observing(replay: Replay, observers: Mapping[str, Observer], openings: bool | None = None) -> Iterator[None]:
+    """Give each named layer's observer its vectors, as fp32 [groups, tokens, width], without padding.
+
+    With `openings` true or false, they see only the batches that are openings, or only the others.
+    """
 
     def show(name: str, x: Tensor) -> None:
+        if openings is not None and openings != replay.batch.opening:
+            return
         vectors, shape = geometry_of(replay.model.get_submodule(name)).unfold(x)
         if (real := replay.batch.unpadded(shape)) is not None:
             vectors = vectors[:, real]

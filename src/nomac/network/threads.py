@@ -10,8 +10,12 @@ _local = threading.local()
 
 def threads() -> int:
     """Call before a parallel kernel. Numba's setting belongs to the calling thread, and is slow to change."""
-    count = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    wanted = torch.get_num_threads()
+    count = min(wanted, numba.config.NUMBA_NUM_THREADS)
     if getattr(_local, "count", None) != count:
         numba.set_num_threads(count)
         _local.count = count
+        # Numba's first call resets the OpenMP thread count, which torch reads as its own.
+        if torch.get_num_threads() != wanted:
+            torch.set_num_threads(wanted)
     return count

@@ -9,10 +9,8 @@ import torch
 from torch import nn
 
 from nomac.errors import NomacError, validating
-from nomac.network.batches import Batch
 from nomac.network.job import Data, Job, Model, start
 from nomac.network.matrix import geometry_of
-from nomac.network.pretrained import is_causal
 from nomac.network.replay import Replay
 from nomac.network.statistics import Moments, observing
 from nomac.network.surgery import replace
@@ -25,8 +23,6 @@ from nomac.shift.format import LARGEST_WIDTH, padded_width
 from nomac.shift.layer import ShiftLayer
 from nomac.shift.refine import refine
 
-# One first token for this many of the text.
-_OPENING_EVERY = 16
 
 
 def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
@@ -54,6 +50,7 @@ def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
         )
         if settings.refine:
             job.record.totals["refined"] = refine(job, settings.seed)
+    job.measure_fit()
     _note_thin_data(job, settings)
     job.record.totals |= {
         "bits": costs.bits_per_weight(layers.values()),
@@ -107,7 +104,7 @@ def fittings(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[str], Fit
             yield [name], Fitting([source(name)], moments(name), settings, language)
         return
     static = settings.act_scale == "static"
-    replay = Replay(job.original, job.batches + _openings(job, settings), job.layers)
+    replay = Replay(job.original, job.batches + (job.openings() if settings.method == "joint" else []), job.layers)
     for stage in track(replay, "Quantizing", len(replay)):
         statistics = {names[0]: moments(names[0]) for names in stage}
         with observing(replay, statistics):
@@ -117,31 +114,6 @@ def fittings(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[str], Fit
             with observing(replay, fittings):
                 replay.advance()
         yield from zip(stage, fittings.values(), strict=True)
-
-
-def _openings(job: Job, settings: ShiftSettings) -> list[Batch]:
-    """Texts of one token, for a causal model.
-
-    Every later token attends to the first, so an error there costs up to hundreds of times as much, yet long
-    windows hold few first tokens. Half of these are the data's own first tokens, and half any of its tokens.
-    """
-    texts = [batch for batch in job.batches if "input_ids" in batch.kwargs]
-    if settings.method != "joint" or not texts or not is_causal(job.original):
-        return []
-    rows = [
-        ids[mask.bool()]
-        for batch in texts
-        for ids, mask in zip(
-            batch.kwargs["input_ids"],
-            batch.kwargs.get("attention_mask", torch.ones_like(batch.kwargs["input_ids"])),
-            strict=True,
-        )
-    ]
-    anywhere = torch.cat(rows)[:: 2 * _OPENING_EVERY]
-    firsts = torch.cat([row[:1] for row in rows])
-    tokens = torch.cat([anywhere, firsts[torch.arange(len(anywhere)) % len(firsts)]])
-    extras = {key: value for key, value in texts[0].kwargs.items() if key == "use_cache"}
-    return [Batch(kwargs={"input_ids": part[:, None]} | extras) for part in tokens.split(1024)]
 
 
 def _angles(weight: torch.Tensor, layer: ShiftLayer) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class Fitting:
             noise = (step**2 if step else power * relative_step**2) / 12
         solver = Solver(transform.width, gram, moments.count if moments else 0, noise)
         # Matrices of one format are solved as one.
-        matrices = {}
+        matrices: dict[int, PackedMatrix] = {}
         for format in dict.fromkeys(formats):
             members = [index for index, each in enumerate(formats) if each == format]
             whole = solver.solve(

@@ -180,13 +180,13 @@ def unpack(packed: NDArray[np.uint8], format: Format, width: int) -> Pairs:
     words = _unpack_fields(words, 2 * format.bits, blocks * PAIRS).reshape(rows, blocks, PAIRS)
     return Pairs(
         first=words & (2**format.bits - 1),
-        second=words >> format.bits,
+        second=words >> np.uint8(format.bits),
         negative=_unpack_fields(signs, 1, blocks * PAIRS).reshape(words.shape).astype(bool),
         strides=_unpack_fields(strides, STRIDE_BITS, blocks),
     )
 
 
-def _pack_fields(fields: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+def _pack_fields(fields: NDArray, bits: int) -> NDArray[np.uint8]:
     """Rows of `bits`-wide fields as little-endian bit streams. Eight fields fill `bits` bytes."""
     rows, count = fields.shape
     eights = np.pad(fields, ((0, 0), (0, -count % 8))).reshape(rows, -1, 8)

@@ -15,6 +15,7 @@ from torch import Tensor
 from nomac.network.matmul import product
 from nomac.network.precondition import Floats
 from nomac.network.threads import threads
+from nomac.shift import orp
 from nomac.shift.format import BLOCK, GROUP, PAIRS, Format, PackedMatrix, Pairs, pack
 from nomac.shift.kernels.search import plan, search
 
@@ -32,8 +33,7 @@ _REACH = {
 # Feedback widens what is rounded, and a clipped weight hurts the model more than its share of the error.
 _HEADROOM = 1.07
 _DAMPING = 0.01
-# Without the Hadamard step, a group's scale is the best of these multiples of its first guess.
-_GROUP_TRIALS = (0.85, 1.0, 1.2, 1.45)
+_GROUP_TRIALS = 6
 
 
 class Solver:
@@ -41,11 +41,14 @@ class Solver:
 
     `gram` is E[x x^T] of `count` preconditioned inputs, and `noise` the variance that rounding adds to each.
     With no `gram`, all inputs count alike.
+
+    The noise only damps the feedback, which would otherwise grow weights that the noise then meets. Shrinking the
+    weights, as a Wiener filter does, lowers each layer's error but tripled ViT-B's KL.
     """
 
     def __init__(self, width: int, gram: Tensor | None = None, count: int = 0, noise: float = 0.0) -> None:
         blocks = width // BLOCK
-        self._noise, self._upper, self._feedback = noise, None, None
+        self._upper, self._feedback = None, None
         self._metrics = np.broadcast_to(np.eye(BLOCK), (blocks, BLOCK, BLOCK)).copy()
         if gram is None or not (level := gram.diagonal().mean().item()) > 0:
             return
@@ -64,15 +67,11 @@ class Solver:
         """`weight` is [rows, width], preconditioned. `grouped` gives each group a scale of its own."""
         rows, width = weight.shape
         targets = weight.T.contiguous()  # The search runs along rows.
-        if self._noise and self._upper is not None:
-            # Noisy inputs are best met by smaller weights, most of all where the signal is weak.
-            targets -= self._noise * torch.cholesky_solve(targets.flip(0), self._upper.flip(0, 1)).flip(0)
         ratio = RATIO if format.bases == 2 else (1, 0)
         reach = _HEADROOM * _REACH[format.lattice][format.bases - 1] / math.hypot(*ratio) / format.top
         most = format.scale_limit // ratio[0] if grouped else 1
         if grouped:
-            guesses = torch.stack([_group_unit(part, reach, ratio, format) for part in targets.split(GROUP)])
-            steps = guesses.amax(0) * (max(_GROUP_TRIALS) / most)
+            steps = torch.stack([_trial_units(part, reach, ratio, format)[-1] for part in targets.split(GROUP)]).amax(0) / most
         else:
             steps = targets.square().mean(0).sqrt() * reach
         steps = steps.bfloat16().float()
@@ -90,8 +89,7 @@ class Solver:
                 goal = goal + product(self._feedback[span, :start], errors[:start].T)
             trials = torch.ones(1, rows)
             if grouped:
-                guess = _group_unit(goal, reach, ratio, format) / safe
-                trials = (torch.tensor(_GROUP_TRIALS)[:, None] * guess).round().clamp(1, most)
+                trials = (_trial_units(goal, reach, ratio, format) / safe).round().clamp(1, most)
             misses, bits, best = search.group(start, targets[span], goal, trials * safe)
             errors[span] = misses
             found.append(bits)
@@ -100,17 +98,24 @@ class Solver:
         words, strides = (np.concatenate(parts) for parts in zip(*found, strict=True))
         first, second, negative = words.transpose(1, 2, 0, 3)
         pairs = Pairs(first, second, negative.view(bool), strides.T)
-        scales = torch.stack(multiples, 1)[..., None].numpy() * ratio if grouped else np.array([[ratio]])
-        return PackedMatrix(format, width, pack(pairs, format), scales.astype(np.int8), steps.numpy())
+        if not grouped:
+            return PackedMatrix(format, width, pack(pairs, format), np.array([[ratio]], np.int8), steps.numpy())
+        scales = (torch.stack(multiples, 1) * steps[:, None])[..., None] * torch.tensor(ratio)
+        if self._upper is not None:
+            # Unmixed, a few channels can hold nearly all of an important input, and nothing after them can make
+            # up for their error. The groups' scales can, as they have many more bits than a code.
+            scales = orp.refit(targets.T, product(self._upper, self._upper), pairs, format, scales)
+        return orp.with_scales(pairs, format, scales)
 
 
-def _group_unit(group: Tensor, reach: float, ratio: tuple[int, int], format: Format) -> Tensor:
-    """Between the unit that suits a Gaussian group and the one that just spans its largest weight."""
-    gaussian, spanning = (
-        group.square().mean(0).sqrt() * reach,
-        group.abs().amax(0) / (sum(ratio) * format.top),
-    )
-    return (gaussian * torch.maximum(gaussian, spanning)).sqrt()
+def _trial_units(group: Tensor, reach: float, ratio: tuple[int, int], format: Format) -> Tensor:
+    """[trials, rows]: from the unit that suits a Gaussian group to one that spans the group's largest weight.
+
+    Unmixed rows have outliers, which often meet the strongest inputs. Clipping one ruins the model.
+    """
+    least = 0.85 * reach * group.square().mean(0).sqrt()
+    most = torch.maximum(1.6 * least, group.abs().amax(0) / (ratio[0] * format.top))
+    return least * (most / least.clamp(min=1e-30)) ** torch.linspace(0, 1, _GROUP_TRIALS)[:, None]
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,11 @@ class ShiftLayer(MatrixLayer):
         values, _ = kernel.integers(self.geometry.unfold(x.detach())[0].float().contiguous().numpy(), inputs)
         return values.reshape(-1, values.shape[-1])
 
+    def random_integers(self, count: int) -> NDArray[np.int64]:
+        """Seeded test vectors that span the activations' range."""
+        limit = activation_limit(self.act_bits)
+        return np.random.default_rng(0).integers(-limit, limit + 1, (count, self.preconditioner.width))
+
     def multiply(self, vectors: Tensor) -> Tensor:
         kernel, inputs, bias = self._runner
         return torch.from_numpy(kernel.multiply(vectors.detach().numpy(), inputs, bias))

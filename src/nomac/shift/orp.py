@@ -27,32 +27,35 @@ def smoothing(magnitude: Tensor) -> Tensor:
 def solve(weight: Tensor, format: Format, gram: Tensor | None = None) -> PackedMatrix:
     """`geo` for a weight of [rows, width]; with the inputs' E[x x^T], `ref`."""
     rows, width = weight.shape
-    shape = (rows, width // BLOCK, PAIRS)
-    pairs = Pairs(
-        np.empty(shape, np.uint8),
-        np.empty(shape, np.uint8),
-        np.empty(shape, bool),
-        np.empty(shape[:2], np.uint8),
-    )
-    groups = -(-width // GROUP)
-    bases, scales = torch.zeros(rows, groups, 2, GROUP), torch.zeros(rows, groups, 2)
+    first, second, negative = np.empty((3, rows, width // BLOCK, PAIRS), np.uint8)
+    pairs = Pairs(first, second, negative.view(bool), np.empty(first.shape[:2], np.uint8))
+    scales = torch.empty(rows, -(-width // GROUP), 2)
     threads()
-    outputs = (pairs.first, pairs.second, pairs.negative, pairs.strides, bases.numpy(), scales.numpy())
-    _project(weight.numpy(), np.array(format.levels, np.float32), format.bases, *outputs)
-    if gram is not None:
-        gram = F.pad(gram, (0, -width % GROUP) * 2)
-        pull = product(F.pad(weight, (0, -width % GROUP)), gram)
-        size = max(1, _CHUNK // (2 * groups * max(2 * groups, GROUP)))
-        parts = zip(pull.split(size), bases.split(size), scales.split(size), strict=True)
-        scales = torch.cat([_regress(gram, *part) for part in parts])
+    _project(weight.numpy(), np.array(format.levels, np.float32), format.bases, *vars(pairs).values(), scales.numpy())
+    return with_scales(pairs, format, scales if gram is None else refit(weight, gram, pairs, format, scales))
+
+
+def with_scales(pairs: Pairs, format: Format, scales: Tensor) -> PackedMatrix:
+    """The stored form of bases with float scales [rows, groups, 2]."""
     # A little over, so that rounding the step to bf16 cannot push a scale past its limit.
     steps = (scales.abs().amax((1, 2)) * (1.004 / format.scale_limit)).bfloat16().float()
     integers = (scales / steps[:, None, None]).nan_to_num(0, 0, 0).round().to(torch.int8)
-    return PackedMatrix(format, width, pack(pairs, format), integers.numpy(), steps.numpy())
+    return PackedMatrix(format, pairs.strides.shape[1] * BLOCK, pack(pairs, format), integers.numpy(), steps.numpy())
+
+
+def refit(weight: Tensor, gram: Tensor, pairs: Pairs, format: Format, scales: Tensor) -> Tensor:
+    """Better `scales` for the same bases, by ridge regression on the inputs."""
+    (rows, groups, _), padding = scales.shape, (0, -weight.shape[1] % GROUP)
+    gram = F.pad(gram, padding * 2)
+    pull = product(F.pad(weight, padding), gram)
+    bases = [F.pad(torch.from_numpy(basis), padding).view(rows, groups, GROUP) for basis in pairs.bases(format)]
+    size = max(1, _CHUNK // (2 * groups * max(2 * groups, GROUP)))
+    parts = zip(pull.split(size), torch.stack(bases, 2).split(size), scales.split(size), strict=True)
+    return torch.cat([_regress(gram, wanted, own.float(), start) for wanted, own, start in parts])
 
 
 def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tensor:
-    """Minimise (w - A c)^T G (w - A c) + ridge |c - c_geo|^2 for each row. A's columns are its groups' bases."""
+    """Minimise (w - A c)^T G (w - A c) + ridge |c - c_0|^2 for each row. A's columns are its groups' bases."""
     rows, groups = scales.shape[:2]
     normal = torch.zeros(rows, groups, 2, groups, 2)
     for group in range(groups):
@@ -73,13 +76,12 @@ def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tenso
 @numba.njit(cache=True, parallel=True)
 def _project(
     weight: Floats, levels: Floats, count: int, first: NDArray, second: NDArray, negative: NDArray,
-    strides: NDArray, bases: Floats, scales: Floats,
+    strides: NDArray, scales: Floats,
 ) -> None:  # fmt: skip
     for row in numba.prange(len(weight)):
-        codes, residual = np.empty(GROUP, np.uint8), np.empty(GROUP, np.float32)
-        for group in range(bases.shape[1]):
+        codes, b1, residual = np.empty(GROUP, np.uint8), np.empty(GROUP, np.float32), np.empty(GROUP, np.float32)
+        for group in range(scales.shape[1]):
             w = weight[row, group * GROUP : (group + 1) * GROUP]
-            b1, b2 = bases[row, group, 0], bases[row, group, 1]
             c1, length = _primary(w, levels, codes, b1, residual)
             overlap = 0.0
             for start in range(0, len(w), BLOCK):
@@ -89,8 +91,6 @@ def _project(
                 for pair in range(PAIRS):
                     i, j = start + pair, start + PAIRS + (pair ^ stride)
                     gain = residual[i] * b1[j] - residual[j] * b1[i] if count == 2 else 0.0
-                    sign = (count - 1) * (-1 if gain < 0 else 1)
-                    b2[i], b2[j] = sign * b1[j], -sign * b1[i]
                     first[row, block, pair], second[row, block, pair] = codes[i], codes[j]
                     negative[row, block, pair] = gain < 0
                     overlap += abs(gain)

@@ -64,7 +64,7 @@ def refine(job: Job, seed: int) -> list[float]:
         return sum(loss(job.model, batch).item() for batch in held) / len(held)
 
     before = score()
-    model = replace(job.model, dict(swaps))  # type: ignore[arg-type]
+    model = replace(job.model, dict(swaps))
     optimizer = torch.optim.Adam(
         [*gains.values(), *(t for s in swaps.values() for t in (s.steps, s.shifts))], _RATE
     )

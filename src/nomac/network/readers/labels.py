@@ -34,8 +34,8 @@ def class_indices(labels: list[str], model: Any, names: Path | None) -> list[int
             loose[_plain(alias)].add(index)
 
     def find(label: str) -> int:
-        if re.fullmatch(r"\d+([.,]0+)?", label) and _plain(label) not in exact.keys() | loose.keys():
-            found = {int(re.split("[.,]", label)[0])} & classes.keys()
+        if re.fullmatch(r"\d+([.,]\d+)?([eE][+-]?\d{1,2})?", label) and _plain(label) not in exact.keys() | loose.keys():
+            found = {index for index in classes if index == float(label.replace(",", "."))}
         else:
             found = exact.get(_plain(label)) or loose.get(_plain(label), set())
         if len(found) != 1:

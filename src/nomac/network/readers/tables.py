@@ -55,7 +55,10 @@ def read_table(path: Path) -> Table:
     if not cells:
         raise NomacError(f"{path} has no rows with text.")
     texts = [tuple(row[name] for name in columns) for row in cells]
-    return Table(texts, [row.get(label, "") for row in cells] if label else None)
+    labels = [row.get(label, "") for row in cells] if label else []
+    if any(labels) and not all(labels):
+        raise NomacError(f"{path} has labels, but none for the text {texts[labels.index('')][0][:60]!r}.")
+    return Table(texts, labels if any(labels) else None)
 
 
 def row_batches(
@@ -71,7 +74,7 @@ def row_batches(
     columns = map(list, zip(*(table.texts[row] for row in rows), strict=True))
     encoded = dict(tokenizer(*columns, truncation=True, max_length=length))
     labels = None
-    if labelled and table.labels and any(table.labels) and is_classifier(model):
+    if labelled and table.labels and is_classifier(model):
         labels = torch.tensor(class_indices([table.labels[row] for row in rows], model, names))
 
     # Rows of like length go together, so that little is padding.

@@ -12,12 +12,13 @@ import numba
 import numpy as np
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+from numba.np.unsafe.ndarray import to_fixed_tuple
 from numpy.typing import NDArray
 
 from nomac.network.precondition import Floats, mix_row
 from nomac.network.threads import threads
 from nomac.shift.format import BLOCK, GROUP, PAIRS, Format, PackedMatrix, activation_limit
-from nomac.shift.kernels.loops import ROWS, decode_row, multiply_tile
+from nomac.shift.kernels.loops import ROWS, decode_row, multiply_row, multiply_tile
 from nomac.shift.kernels.vector import best_for
 
 _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
@@ -43,24 +44,58 @@ class Inputs(NamedTuple):
     clip: float  # the share of a token's largest magnitude that its own step covers
 
 
+class _Weights(NamedTuple):
+    """A packed matrix as the addresses and sizes that the compiled loops read."""
+
+    packed: int
+    row_bytes: int
+    first_in_tail: int  # The last rows are read from a padded copy, as loads may reach past a row's end.
+    tail: int  # where row 0 of that copy would be
+    signs_at: int  # 0 with one basis, whose signs and strides are read from `zeros`
+    strides_at: int
+    zeros: int
+    scales: int
+    scale_bytes: int  # of a row; 0 if all rows share their scales
+    levels: int
+    digits: int
+    partners: int
+    bits: int
+    half: int
+
+
+_FIELDS = len(_Weights._fields)
+
+
 class Kernel:
     """A packed matrix, ready to multiply. It reads the matrix's arrays in place."""
 
     def __init__(self, matrix: PackedMatrix) -> None:
-        self.matrix = matrix
-        format = matrix.format
+        self.matrix, format = matrix, matrix.format
         self._half = -(-matrix.width // GROUP) * GROUP // 2
-        fits = np.abs(matrix.scales.astype(np.int16)).sum(-1).max() * format.top <= 127
+        packed, scales = np.ascontiguousarray(matrix.packed), np.ascontiguousarray(matrix.scales)
+        rows, size = packed.shape
+        first_in_tail = max(0, rows - 1 - _OVERREAD // size)
+        tail, zeros = np.pad(packed[first_in_tail:].ravel(), (0, _OVERREAD)), np.zeros(size + _OVERREAD, np.uint8)
+        levels = _levels(format, bool(np.abs(scales.astype(np.int16)).sum(-1).max() * format.top <= 127))
         words, signs, _ = format.sections(matrix.width)
-        sections = (words, words + signs) if format.bases == 2 else (0, 0)
-        self._weights = (
-            matrix.packed,
-            matrix.scales,
-            _levels(format, bool(fits)),
-            _PARTNERS,
-            format.bits,
-            *sections,
+        self._arrays = (packed, scales, tail, zeros)  # These must outlive their addresses.
+        weights = _Weights(
+            packed=packed.ctypes.data,
+            row_bytes=size,
+            first_in_tail=first_in_tail,
+            tail=tail.ctypes.data - first_in_tail * size,
+            signs_at=words if signs else 0,
+            strides_at=words + signs if signs else 0,
+            zeros=zeros.ctypes.data,
+            scales=scales.ctypes.data,
+            scale_bytes=0 if scales.size == 2 else scales[0].nbytes,
+            levels=levels.ctypes.data,
+            digits=len(levels),
+            partners=_PARTNERS.ctypes.data,
+            bits=format.bits,
+            half=self._half,
         )
+        self._weights = np.array(weights, np.int64)
 
     def digits(self, x: Floats, inputs: Inputs) -> tuple[NDArray[np.int8], NDArray[np.int32], Floats]:
         """[groups, tokens, inputs] as bytes in the kernel's layout, the sum of each digit's, and the steps."""
@@ -69,7 +104,7 @@ class Kernel:
     def multiply(self, x: Floats, inputs: Inputs, bias: Floats) -> Floats:
         """[groups, tokens, inputs] to [tokens, rows]."""
         out = np.empty((x.shape[1], len(bias)), np.float32)
-        _multiply(*self.digits(x, inputs), *self._weights, self.matrix.steps, bias, out, threads())
+        _multiply(*self.digits(x, inputs), self._weights, self.matrix.steps, bias, out, threads())
         return out
 
     def integers(self, x: Floats, inputs: Inputs) -> tuple[NDArray[np.int64], Floats]:
@@ -85,7 +120,7 @@ class Kernel:
         inputs = Inputs(0 * ones, ones, 0, activation_limit(act_bits), 1.0, 1.0)
         out = np.empty((len(x), len(rows)), np.float64)
         _multiply(
-            *self.digits(x[None].astype(np.float32), inputs), *self._weights, rows, 0 * rows, out, threads()
+            *self.digits(x[None].astype(np.float32), inputs), self._weights, rows, 0 * rows, out, threads()
         )
         return out.astype(np.int64)
 
@@ -110,7 +145,7 @@ def _compiled(loop: Callable[..., None]) -> Any:
     return intrinsic(define)
 
 
-_decode = _compiled(decode_row)
+_decode, _row_product = _compiled(decode_row), _compiled(multiply_row)
 _tall_tile = _compiled(lambda v, *arguments: multiply_tile(v, _TOKENS, *arguments))
 _flat_tile = _compiled(lambda v, *arguments: multiply_tile(v, 1, *arguments))
 
@@ -126,7 +161,8 @@ def _digits(
     width: int, half: int, parts: int,
 ) -> tuple[NDArray[np.int8], NDArray[np.int32], Floats]:  # fmt: skip
     groups, tokens, _ = x.shape
-    digits = np.empty((groups, tokens, 1 if limit <= 127 else 2, 2 * half), np.int8)
+    count = 1 if limit <= 127 else 2
+    digits = _aligned(groups * tokens * count * 2 * half).reshape(groups, tokens, count, 2 * half)
     sums = np.empty(digits.shape[:3], np.int32)
     steps = np.empty((groups, tokens), np.float32)
     for part in numba.prange(parts):
@@ -147,7 +183,7 @@ def _round_row(row: Floats, limit: int, step: float, clip: float, lanes: NDArray
     bits, top = row.view(np.int32), np.int32(0)
     for i in range(len(bits)):
         top = max(top, np.int32(bits[i] & 0x7FFFFFFF))
-    largest = np.int32(top).view(np.float32)
+    largest = float(np.int32(top).view(np.float32))
     if not np.isfinite(largest):
         step = np.nan
     elif step == 0:
@@ -171,108 +207,69 @@ def _split_halves(lanes: NDArray[np.int8], out: NDArray[np.int8]) -> int:
     total = np.int32(0)
     for i in range(len(lanes)):
         total = np.int32(total + lanes[i])
-    return total
+    return int(total)
 
 
 @numba.njit(cache=True, parallel=True, nogil=True)
 def _multiply(
-    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats,
-    packed: NDArray[np.uint8], scales: NDArray[np.int8], levels: NDArray[np.int8], partners: NDArray[np.uint8],
-    bits: int, signs_at: int, strides_at: int, steps: Floats, bias: Floats, out: NDArray, parts: int,
+    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, weights: NDArray[np.int64],
+    steps: Floats, bias: Floats, out: NDArray, parts: int,
 ) -> None:  # fmt: skip
     for part in numba.prange(parts):
-        weights = (packed, scales, levels, partners, bits, signs_at, strides_at)
         _multiply_part(x, x_sums, x_steps, weights, steps, bias, out, part, parts)
 
 
 @numba.njit(cache=True)
 def _multiply_part(
-    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, weights: tuple,
+    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, fields: NDArray[np.int64],
     steps: Floats, bias: Floats, out: NDArray, part: int, parts: int,
 ) -> None:  # fmt: skip
     """One thread's share of the panels: runs of a group's rows, by runs of tokens."""
+    weights = _Weights(*to_fixed_tuple(fields, _FIELDS))
     groups, tokens, x_digits, width = x.shape
-    packed, levels = weights[0], weights[2]
-    rows, digits = len(packed) // groups, len(levels)
+    rows, fused = len(steps) // groups, tokens * x_digits == 1
     across, down = -(-rows // _PANEL_ROWS), -(-tokens // _PANEL_TOKENS)
-    memory = np.empty(digits * _PANEL_ROWS * width + 64, np.int8)
-    panel = _address(memory) + -_address(memory) % 64
-    spare = np.zeros((2, packed.shape[1] + _OVERREAD), np.uint8)
-    sums = np.empty((digits, _TOKENS, _PANEL_ROWS), np.int32)
+    panel = _aligned(0 if fused else weights.digits * _PANEL_ROWS * width)
+    sums = np.empty((weights.digits, _TOKENS, _PANEL_ROWS), np.int32)
 
     tasks = groups * down * across
     for task in range(tasks * part // parts, tasks * (part + 1) // parts):
-        group, start, row = (
-            task // (down * across),
-            task // across % down * _PANEL_TOKENS,
-            task % across * _PANEL_ROWS,
-        )
-        row, count = group * rows + row, min(_PANEL_ROWS, rows - row)
-        end = min(tokens, start + _PANEL_TOKENS)
+        group, start = task // (down * across), task // across % down * _PANEL_TOKENS
+        row, end = group * rows + task % across * _PANEL_ROWS, min(tokens, start + _PANEL_TOKENS)
+        count = min(_PANEL_ROWS, (group + 1) * rows - row)
         # With one tile's worth of tokens, each row is used once, and a few slots of the panel will do.
         slots = _PANEL_ROWS if (end - start) * x_digits > _TOKENS else ROWS
         for token in range(start, end, _TOKENS // x_digits):
-            height = min(_TOKENS, (end - token) * x_digits)
-            first = (group * tokens + token) * x_digits
-            for offset in range(0, count, ROWS):
-                for digit in range(digits):
-                    tile = panel + (digit * slots + (offset & (slots - 1))) * width
-                    if token == start:
-                        _decode_rows(
-                            weights, digit, row + offset, min(ROWS, count - offset), tile, width, spare
-                        )
-                    target = _address(sums) + 4 * (digit * _TOKENS * _PANEL_ROWS + offset)
-                    _tile(
-                        tile, _address(x) + first * width, _address(x_sums) + 4 * first, width, target, height
-                    )
+            height, first = min(_TOKENS, (end - token) * x_digits), (group * tokens + token) * x_digits
+            inputs = (_address(x) + first * width, _address(x_sums) + 4 * first)
+            for digit in range(weights.digits):
+                target = _address(sums) + 4 * digit * _TOKENS * _PANEL_ROWS
+                for k in range(count if fused else 0):
+                    _row_product(_row(weights, digit, row + k) + inputs + (target + 4 * k,))  # noqa: RUF005
+                for offset in range(0, 0 if fused else count, ROWS):
+                    tile = _address(panel) + (digit * slots + (offset & (slots - 1))) * width
+                    for k in range(min(ROWS, count - offset) if token == start else 0):
+                        _decode(_row(weights, digit, row + offset + k) + (tile + k * width,))  # noqa: RUF005
+                    _tile(tile, inputs[0], inputs[1], width, target + 4 * offset, height)
             for k in range(height // x_digits):
-                _scale(
-                    sums,
-                    k * x_digits,
-                    x_digits,
-                    x_steps[group, token + k],
-                    steps,
-                    bias,
-                    out,
-                    token + k,
-                    row,
-                    count,
-                )
-    # Numba frees an array after its last mention, and the panel is known only by its address.
-    memory[0] = sums[0, 0, 0]
+                step = x_steps[group, token + k]
+                _scale(sums, k * x_digits, x_digits, step, steps, bias, out, token + k, row, count)
 
 
 @numba.njit(cache=True, inline="always")
-def _decode_rows(
-    weights: tuple, digit: int, first: int, count: int, out: int, width: int, spare: NDArray[np.uint8]
-) -> None:
-    """`spare` has a row for copies and a row of zeros, the signs and strides of a matrix with one basis."""
-    packed, scales, levels, partners, bits, signs_at, strides_at = weights
-    rows, size = packed.shape
-    scale_step = 0 if scales.size == 2 else 2
-    for row in range(first, first + count):
-        words = _address(packed) + row * size
-        if (rows - 1 - row) * size < _OVERREAD:
-            for k in range(size):
-                spare[0, k] = packed[row, k]
-            words = _address(spare)
-        rest = words if signs_at else _address(spare) + spare.shape[1]
-        scale = _address(scales) + row * scales.shape[1] * scale_step
-        table, target = _address(levels) + digit * 256 * 16, out + (row - first) * width
-        _decode(
-            (
-                words,
-                rest + signs_at,
-                rest + strides_at,
-                scale,
-                scale_step,
-                table,
-                _address(partners),
-                bits,
-                target,
-                width // 2,
-            )
-        )
+def _row(w: _Weights, digit: int, row: int) -> tuple[int, ...]:
+    """A `loops.Row`."""
+    words = (w.packed if row < w.first_in_tail else w.tail) + row * w.row_bytes
+    rest = words if w.signs_at else w.zeros
+    scales, levels = w.scales + row * w.scale_bytes, w.levels + digit * 256 * 16
+    return words, rest + w.signs_at, rest + w.strides_at, scales, w.scale_bytes, levels, w.partners, w.bits, w.half
+
+
+@numba.njit(cache=True)
+def _aligned(size: int) -> NDArray[np.int8]:
+    """Bytes that start a cache line, so that no vector load straddles two."""
+    memory = np.empty(size + 64, np.int8)
+    return memory[-_address(memory) % 64 :][:size]
 
 
 @numba.njit(cache=True, inline="always")

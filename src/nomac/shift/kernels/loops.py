@@ -1,8 +1,11 @@
-"""The two inner loops of the packed product, written once over `vector.py`. All arguments are i64 values.
+"""The inner loops of the packed product, written once over `vector.py`. All arguments are i64 values.
 
 Decoded weights and activations share one layout: lanes 0-15 of every micro-block, then, `half` bytes on,
 lanes 16-31. So a vector of pairs decodes into one vector of each half.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -14,14 +17,41 @@ ROWS = 4  # a tile's width
 _PREFETCH = 4096
 
 
-def decode_row(v: Portable, *arguments: Value) -> None:
-    """Write one packed row out as bytes of c1 b1 + c2 b2.
+class Row(NamedTuple):
+    """Where a packed row lies, and how to read it."""
 
-    `levels` holds 16 bytes of scaled levels for each scale, so two look-ups stand for the shifts and the
-    scale. `partners` holds 32 bytes of lane indices for each byte of two strides. `scale_step` is 2, or 0 if
-    all groups have the same scales.
-    """
-    words, signs, strides, scales, scale_step, levels, partners, bits, out, half = arguments
+    words: Value
+    signs: Value
+    strides: Value
+    scales: Value
+    grouped: Value  # 0 if all groups have the same scales
+    levels: Value  # 16 bytes of scaled levels for each scale: two look-ups stand for the shifts and the scale
+    partners: Value  # 32 bytes of lane indices for each byte of two strides
+    bits: Value
+    half: Value
+
+
+def decode_row(v: Portable, *arguments: Value) -> None:
+    """Write a `Row` out, at the address that follows it, as bytes of c1 b1 + c2 b2."""
+    *row, out = arguments
+    _decode(v, Row(*row), lambda half, offset, weights: v.store(v.b.add(out, offset), weights))
+
+
+def multiply_row(v: Portable, *arguments: Value) -> None:
+    """`decode_row` and `multiply_tile` in one, for one token: the weights never leave the registers."""
+    *row, x, x_sum, out = arguments
+    b, cells = v.b, [cgutils.alloca_once_value(v.b, v.sums(None)) for _ in range(2)]
+
+    def add(half: int, offset: Value, weights: Value) -> None:
+        b.store(v.dot(b.load(cells[half]), weights, v.load(b.add(x, offset), v.bytes)), cells[half])
+
+    _decode(v, Row(*row), add)
+    total = v.call(f"llvm.vector.reduce.add.v{v.sums.count}i32", i32, b.add(*map(b.load, cells)))
+    v.store(out, b.sub(total, b.mul(v.load(x_sum, i32), i32(v.OFFSET))))
+
+
+def _decode(v: Portable, row: Row, use: Callable[[int, Value, Value], None]) -> None:
+    """Give `use` each vector of weights, with its half and its offset in the layout."""
     b, blocks = v.b, v.BYTES // PAIRS
 
     def at(base: Value, index: Value, size: int) -> Value:
@@ -30,45 +60,38 @@ def decode_row(v: Portable, *arguments: Value) -> None:
     def byte(address: Value) -> Value:
         return b.zext(v.load(address, i8), i64)
 
-    def scaled_levels(scale: Value) -> Value:
-        return v.join([v.load(at(levels, byte(scale), 16), ir.VectorType(i8, 16))] * blocks)
+    def tables(scales: Value) -> tuple[Value, Value]:
+        entries = (at(row.levels, byte(b.add(scales, i64(k))), 16) for k in range(2))
+        primary, secondary = (v.join([v.load(entry, ir.VectorType(i8, 16))] * blocks) for entry in entries)
+        return b.add(primary, v.bytes([-v.OFFSET] * v.BYTES)), secondary
 
     def partner_lanes(block: Value) -> Value:
-        entry = at(at(partners, byte(b.add(strides, b.lshr(block, i64(1)))), 32), b.and_(block, i64(1)), 16)
-        return v.load(entry, ir.VectorType(i8, min(v.BYTES, 32)))
+        entry = at(row.partners, byte(b.add(row.strides, b.lshr(block, i64(1)))), 32)
+        return v.load(at(entry, b.and_(block, i64(1)), 16), ir.VectorType(i8, min(v.BYTES, 32)))
 
     def decode(block: Value, primary: Value, secondary: Value) -> None:
-        address = at(words, b.mul(block, bits), BLOCK // 8)
-        v.call(
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            v.pointer(b.add(address, i64(_PREFETCH)), i8),
-            *map(i32, (0, 3, 1)),
-        )
-        first, second = (b.and_(code, v.bytes([15] * v.BYTES)) for code in v.codes(address, bits))
-        mask = v.load(at(signs, block, PAIRS // 8), ir.IntType(v.BYTES))
+        address = at(row.words, b.mul(block, row.bits), BLOCK // 8)
+        ahead = v.pointer(at(b.add(row.words, i64(_PREFETCH)), block, 16), i8)
+        v.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(i32, (0, 3, 1)))
+        first, second = (b.and_(code, v.bytes([15] * v.BYTES)) for code in v.codes(address, row.bits))
+        mask = v.load(at(row.signs, block, PAIRS // 8), ir.IntType(v.BYTES))
         negative = b.bitcast(mask, ir.VectorType(ir.IntType(1), v.BYTES))
 
-        def mixed(own: Value, other: Value, if_negative: str, otherwise: str) -> Value:
+        def mixed(own: Value, other: Value, if_negative: Callable, otherwise: Callable) -> Value:
             terms = v.lookup(primary, own), v.lookup(secondary, other)
-            return b.select(negative, getattr(b, if_negative)(*terms), getattr(b, otherwise)(*terms))
+            return b.select(negative, if_negative(*terms), otherwise(*terms))
 
         lanes = v.join([partner_lanes(b.add(block, i64(k))) for k in range(0, blocks, 2)])
-        v.store(at(out, block, PAIRS), mixed(first, second, "sub", "add"))
-        v.store(at(b.add(out, half), block, PAIRS), v.lookup(mixed(second, first, "add", "sub"), lanes))
+        use(0, at(i64(0), block, PAIRS), mixed(first, second, b.sub, b.add))
+        use(1, at(row.half, block, PAIRS), v.lookup(mixed(second, first, b.add, b.sub), lanes))
 
-    def tables(scale: Value) -> tuple[Value, Value]:
-        offset = v.bytes([-v.OFFSET] * v.BYTES)
-        return b.add(scaled_levels(scale), offset), scaled_levels(b.add(scale, i64(1)))
-
-    groups = b.udiv(half, i64(GROUP // 2))
-    with b.if_else(b.icmp_unsigned("==", scale_step, i64(0))) as (uniform, grouped):
+    with b.if_else(b.icmp_unsigned("==", row.grouped, i64(0))) as (uniform, grouped):
         with uniform:
-            shared = tables(scales)
-            with cgutils.for_range(b, b.udiv(half, i64(v.BYTES))) as loop:
+            shared = tables(row.scales)
+            with cgutils.for_range(b, b.udiv(row.half, i64(v.BYTES))) as loop:
                 decode(b.mul(loop.index, i64(blocks)), *shared)
-        with grouped, cgutils.for_range(b, groups) as loop:
-            own = tables(at(scales, loop.index, 2))
+        with grouped, cgutils.for_range(b, b.udiv(row.half, i64(GROUP // 2))) as loop:
+            own = tables(at(row.scales, loop.index, 2))
             for block in range(0, GROUP // BLOCK, blocks):
                 decode(at(i64(block), loop.index, GROUP // BLOCK), *own)
 

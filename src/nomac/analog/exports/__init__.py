@@ -1,0 +1,1 @@
+"""An analog model in the forms that other tools and chips take."""

@@ -1,0 +1,55 @@
+"""Ranges under the state-dict keys of aihwkit and aihwkit-lightning."""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from nomac.analog.layer import AnalogLayer
+from nomac.errors import NomacError
+from nomac.files import new_file
+from nomac.network.matrix import converted_layers
+from nomac.record import record_of
+
+
+def export_ranges(model: nn.Module, path: Path, lightning: bool) -> None:
+    tool, layers = "aihwkit-lightning" if lightning else "aihwkit", converted_layers(model)
+    ranges: dict[str, Tensor] = {}
+    for name, layer in layers.items():
+        if reason := _obstacle(layer, lightning):
+            raise NomacError(f"{tool} cannot reproduce layer {name!r}: {reason}.")
+        prefix, values = f"{name}." if name else "", layer.ranges()
+        if lightning:
+            ranges[f"{prefix}input_range"] = values[:, 0].clone()
+            continue
+        for tile in layer.tiles:
+            key = f"{prefix}analog_module.array.{tile.row}.{tile.column}.input_range"
+            ranges[key] = values[tile.row, tile.column, None].clone()
+        if len(layer.tiles) == 1:  # aihwkit makes no array of one tile if both its limits are set.
+            ranges[f"{prefix}analog_module.input_range"] = values[0].clone()
+    size = next(iter(layers.values())).hardware.tile
+    about = {
+        "max_input_size": size.rows,
+        "max_output_size": size.columns,
+        "exclude_modules": list(record_of(model).left_in_float),
+    }
+    with new_file(path) as draft:
+        save_file(ranges, draft, {key: json.dumps(value) for key, value in about.items()})
+
+
+def _obstacle(layer: AnalogLayer, lightning: bool) -> str | None:
+    if layer.preconditioner:
+        return "its inputs are preconditioned. Calibrate without --precondition"
+    if layer.adc_range is not None or layer.column_top is not None:
+        return "its ADC or conductance ranges were adjusted, and the tool loads only DAC ranges"
+    if layer.geometry.groups > 1:
+        return "the tool has no grouped convolutions. Exclude the layer"
+    if layer.source_kind not in ("Linear", "Conv1d", "Conv2d", *(() if lightning else ("Conv3d",))):
+        return f"the tool leaves {layer.source_kind} layers in float"
+    if lightning and (layer.input_range != layer.input_range[:, :1]).any():
+        return (
+            "tiles side by side have different ranges, and the tool has one for them all. "
+            f"Calibrate on hardware whose tile.columns is at least {layer.geometry.outputs}"
+        )
+    return None

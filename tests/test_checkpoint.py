@@ -1,0 +1,145 @@
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import nomac
+from nomac import checkpoint
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.fixture(scope="module", params=["quantize", "calibrate"])
+def saved(request, tmp_path_factory, folders, text):
+    options = {"method": "ema", "precondition": True} if request.param == "calibrate" else {"act_bits": 4}
+    folder = tmp_path_factory.mktemp("saved")
+    nomac.save(getattr(nomac, request.param)(folders["llama"], text, **options), folder)
+    return folder
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(RELEASED.glob("*/*")), ids=lambda folder: f"{folder.parent.name}-{folder.name}"
+)
+def test_checkpoints_of_released_formats_still_open(folder):
+    probe = load_file(folder / "probe.safetensors")
+    found = nomac.load(folder, tiny.mlp(40, 12, 6))(probe["input"])
+    # Another processor may round a sum to the other side of a converter's step.
+    assert (found - probe["output"]).norm() < 0.02 * probe["output"].norm()
+
+
+def test_a_checkpoint_is_json_and_safetensors_and_stands_alone(saved, tmp_path):
+    assert {file.suffix for file in saved.iterdir()} == {".json", ".safetensors"}
+    model = nomac.load(shutil.copytree(saved, tmp_path / "moved"))
+    nomac.save(model, tmp_path / "again")
+    assert contents(tmp_path / "again")["nomac.safetensors"] == contents(saved)["nomac.safetensors"]
+    generate = transformers.pipeline("text-generation", model=model, tokenizer=str(tmp_path / "again"))
+    assert generate("the film", max_new_tokens=3)[0]["generated_text"].startswith("the film")
+
+
+def test_nothing_loads_it_as_random_layers(saved, tmp_path):
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        transformers.AutoModelForCausalLM.from_pretrained(saved)
+    with pytest.raises(nomac.NomacError, match=r"nomac\.save"):
+        nomac.load(saved).save_pretrained(tmp_path)
+    with pytest.raises(nomac.NomacError, match="already converted"):
+        nomac.quantize(saved)
+
+
+def test_truncated_newer_and_misfitting_checkpoints_say_so(saved, tmp_path):
+    for name, change, message in (
+        ("nomac.safetensors", lambda data: data[:-9], "truncated"),
+        ("nomac.json", lambda data: data[:99], "truncated"),
+        ("config.json", lambda data: data[:99], "damaged"),
+        ("nomac.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "Upgrade nomac"),
+    ):
+        shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+        (tmp_path / name).write_bytes(change((saved / name).read_bytes()))
+        with pytest.raises(nomac.NomacError, match=message):
+            nomac.load(tmp_path)
+    for other in (
+        tiny.build("llama", intermediate_size=80),
+        tiny.build("llama", num_hidden_layers=3),
+        tiny.mlp(),
+    ):
+        with pytest.raises(nomac.NomacError, match="does not fit"):
+            nomac.load(saved, other)
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from(["nomac.safetensors", "nomac.json", "config.json"]),
+    st.floats(0, 1),
+    st.binary(max_size=2),
+)
+def test_a_damaged_checkpoint_is_refused_or_runs(saved, tmp_path_factory, name, place, junk):
+    folder = shutil.copytree(saved, tmp_path_factory.getbasetemp() / "damaged", dirs_exist_ok=True)
+    data = (saved / name).read_bytes()
+    at = int(place * (len(data) - 1))
+    (folder / name).write_bytes(damaged := data[:at] + junk + data[at + 1 :])
+    with contextlib.suppress(nomac.NomacError):
+        model = nomac.load(folder)
+        assert name != "nomac.safetensors" or damaged == data
+        assert tiny.output(model, torch.tensor([[4, 5]])).isfinite().all()
+
+
+def test_a_plain_module_needs_its_architecture(tmp_path):
+    nomac.save(nomac.quantize(tiny.mlp()), tmp_path)
+    with pytest.raises(nomac.NomacError, match="model=YourModel"):
+        nomac.load(tmp_path)
+    with pytest.raises(nomac.NomacError, match="not converted"):
+        nomac.save(tiny.mlp(), tmp_path)
+
+
+def test_other_files_are_never_lost(tmp_path):
+    model = nomac.quantize(tiny.mlp())
+    nomac.save(model, tmp_path / "out")
+    nomac.save(nomac.quantize(tiny.mlp(), bits=2), tmp_path / "out")
+    assert json.loads((tmp_path / "out/nomac.json").read_text())["record"]["settings"]["bits"] == 2
+    (tmp_path / "out/notes.txt").write_text("mine")
+    before = contents(tmp_path / "out")
+    for path in (tmp_path / "out", tmp_path / "out/notes.txt", tmp_path / "out/notes.txt/inside"):
+        with pytest.raises(nomac.NomacError, match=r"notes\.txt"):
+            nomac.save(model, path)
+    assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_a_failed_save_leaves_the_earlier_checkpoint_and_no_litter(failure, tmp_path, monkeypatch):
+    model = nomac.quantize(tiny.mlp())
+    nomac.save(model, tmp_path / "out")
+    before = contents(tmp_path / "out")
+
+    def fail(file):
+        raise failure
+
+    monkeypatch.setattr(checkpoint, "_digest", fail)
+    with pytest.raises(type(failure)):
+        nomac.save(model, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_kill_while_saving_leaves_the_earlier_checkpoint(tmp_path):
+    nomac.save(nomac.quantize(tiny.mlp()), tmp_path / "out")
+    before = contents(tmp_path / "out")
+    code = (
+        "import os, pathlib, sys\nfrom nomac.files import new_folder\n"
+        "with new_folder(pathlib.Path(sys.argv[1]), lambda folder: set(os.listdir(folder))) as draft:\n"
+        "    (draft / 'nomac.json').write_text('{')\n    os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, tmp_path / "out"]).returncode == -9
+    assert contents(tmp_path / "out") == before
