@@ -143,3 +143,21 @@ def test_a_kill_while_saving_leaves_the_earlier_checkpoint(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "out"]).returncode == -9
     assert contents(tmp_path / "out") == before
+
+
+def test_a_new_process_computes_the_same_from_the_cached_kernels():
+    """Numba optimises code once more for its cache, so a second run does not run what the first one did."""
+    code = """
+import hashlib, nomac, tiny
+original, data, digest = tiny.mlp(300, 70, 9), tiny.vectors(300, 4), hashlib.sha256()
+for verb, options in [
+    (nomac.quantize, {}), (nomac.quantize, {"method": "ref"}), (nomac.calibrate, {"steps": 3, "precondition": True})
+]:
+    model = verb(original, data, **options)
+    for x in (data[0], data[0][0]):
+        assert tiny.error(model, original, x) < 0.6
+        digest.update(tiny.output(model, x).numpy())
+"""
+    exec(code, here := {})
+    command = [sys.executable, "-c", f"{code}print(digest.hexdigest())"]
+    assert subprocess.check_output(command, cwd=RELEASED.parent, text=True).strip() == here["digest"].hexdigest()

@@ -12,7 +12,6 @@ import numba
 import numpy as np
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
-from numba.np.unsafe.ndarray import to_fixed_tuple
 from numpy.typing import NDArray
 
 from nomac.network.precondition import Floats, mix_row
@@ -63,7 +62,7 @@ class _Weights(NamedTuple):
     half: int
 
 
-_FIELDS = len(_Weights._fields)
+_RECORD = np.dtype([(field, np.int64) for field in _Weights._fields])
 
 
 class Kernel:
@@ -95,7 +94,7 @@ class Kernel:
             bits=format.bits,
             half=self._half,
         )
-        self._weights = np.array(weights, np.int64)
+        self._weights = np.array([tuple(weights)], _RECORD)
 
     def digits(self, x: Floats, inputs: Inputs) -> tuple[NDArray[np.int8], NDArray[np.int32], Floats]:
         """[groups, tokens, inputs] as bytes in the kernel's layout, the sum of each digit's, and the steps."""
@@ -212,7 +211,7 @@ def _split_halves(lanes: NDArray[np.int8], out: NDArray[np.int8]) -> int:
 
 @numba.njit(cache=True, parallel=True, nogil=True)
 def _multiply(
-    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, weights: NDArray[np.int64],
+    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, weights: NDArray,
     steps: Floats, bias: Floats, out: NDArray, parts: int,
 ) -> None:  # fmt: skip
     for part in numba.prange(parts):
@@ -221,11 +220,11 @@ def _multiply(
 
 @numba.njit(cache=True)
 def _multiply_part(
-    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, fields: NDArray[np.int64],
+    x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, fields: NDArray,
     steps: Floats, bias: Floats, out: NDArray, part: int, parts: int,
 ) -> None:  # fmt: skip
     """One thread's share of the panels: runs of a group's rows, by runs of tokens."""
-    weights = _Weights(*to_fixed_tuple(fields, _FIELDS))
+    weights = fields[0]
     groups, tokens, x_digits, width = x.shape
     rows, fused = len(steps) // groups, tokens * x_digits == 1
     across, down = -(-rows // _PANEL_ROWS), -(-tokens // _PANEL_TOKENS)
@@ -262,7 +261,7 @@ def _row(w: _Weights, digit: int, row: int) -> tuple[int, ...]:
     words = (w.packed if row < w.first_in_tail else w.tail) + row * w.row_bytes
     rest = words if w.signs_at else w.zeros
     scales, levels = w.scales + row * w.scale_bytes, w.levels + digit * 256 * 16
-    return words, rest + w.signs_at, rest + w.strides_at, scales, w.scale_bytes, levels, w.partners, w.bits, w.half
+    return words, rest + w.signs_at, rest + w.strides_at, scales, min(w.scale_bytes, 2), levels, w.partners, w.bits, w.half
 
 
 @numba.njit(cache=True)

@@ -24,7 +24,7 @@ class Row(NamedTuple):
     signs: Value
     strides: Value
     scales: Value
-    grouped: Value  # 0 if all groups have the same scales
+    scale_step: Value  # 2, or 0 if all groups have the same scales
     levels: Value  # 16 bytes of scaled levels for each scale: two look-ups stand for the shifts and the scale
     partners: Value  # 32 bytes of lane indices for each byte of two strides
     bits: Value
@@ -85,15 +85,12 @@ def _decode(v: Portable, row: Row, use: Callable[[int, Value, Value], None]) -> 
         use(0, at(i64(0), block, PAIRS), mixed(first, second, b.sub, b.add))
         use(1, at(row.half, block, PAIRS), v.lookup(mixed(second, first, b.add, b.sub), lanes))
 
-    with b.if_else(b.icmp_unsigned("==", row.grouped, i64(0))) as (uniform, grouped):
-        with uniform:
-            shared = tables(row.scales)
-            with cgutils.for_range(b, b.udiv(row.half, i64(v.BYTES))) as loop:
-                decode(b.mul(loop.index, i64(blocks)), *shared)
-        with grouped, cgutils.for_range(b, b.udiv(row.half, i64(GROUP // 2))) as loop:
-            own = tables(at(row.scales, loop.index, 2))
-            for block in range(0, GROUP // BLOCK, blocks):
-                decode(at(i64(block), loop.index, GROUP // BLOCK), *own)
+    # One loop serves shared scales too. With a second loop for them, LLVM 22 dropped the branch between the two
+    # when Numba optimised the code again for its cache.
+    with cgutils.for_range(b, b.udiv(row.half, i64(GROUP // 2))) as loop:
+        own = tables(b.add(row.scales, b.mul(loop.index, row.scale_step)))
+        for block in range(0, GROUP // BLOCK, blocks):
+            decode(at(i64(block), loop.index, GROUP // BLOCK), *own)
 
 
 def multiply_tile(v: Portable, tokens: int, *arguments: Value) -> None:
