@@ -97,6 +97,7 @@ def plot(rows, path):
             style = f"o-C{k}" if weights in SHIFTS else f"s:C{k % 10}"
             axes.semilogy([rows[f"Core/{weights.name}"][key]] * len(kl), kl, style, label=weights.name)
         axes.set(xlabel=label, xlim=(0, 1.1 * axes.get_xlim()[1]))
+        axes.locator_params("x", nbins=5)
         axes.grid(alpha=0.3, which="both")
     panes[0].set_ylabel("KL on SmolLM2-135M (nats)")
     figure.legend(
