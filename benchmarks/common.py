@@ -1,12 +1,14 @@
 """What the benchmarks share: their arguments, a file of finished rows, and Markdown tables."""
 
 import argparse
+import hashlib
 import json
 import sys
 from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from nomac.network.metrics import main_output
 
@@ -67,12 +69,18 @@ class Results:
 class Remembering(torch.nn.Module):
     """A float model that computes each batch once, however many models are compared with it."""
 
-    def __init__(self, model):
+    def __init__(self, model, folder=None):
+        """With a `folder`, outputs are kept there for later runs."""
         super().__init__()
-        self.model, self.outputs = model, {}
+        self.model, self.outputs, self.folder = model, {}, folder
 
     def forward(self, **batch):
-        key = hash(batch[self.model.main_input_name].numpy().tobytes())
+        key = hashlib.sha256(batch[self.model.main_input_name].contiguous().numpy()).hexdigest()
+        if self.folder and (self.folder / key).exists():
+            return load_file(self.folder / key)["output"]
         if key not in self.outputs:
             self.outputs[key] = main_output(self.model(**batch))
+            if self.folder:
+                self.folder.mkdir(exist_ok=True)
+                save_file({"output": self.outputs[key]}, self.folder / key)
         return self.outputs[key]

@@ -23,7 +23,6 @@ MAIN = {
     "geo, no data": {"method": "geo", "samples": 0},
     "geo": {"method": "geo", "act_bits": 16},
     "ref": {"method": "ref", "act_bits": 16},
-    "ref, 4 bits": {"method": "ref", "bits": 4},
     "joint": {},
     "joint, 2 bits": {"bits": 2},
     "joint, 4 bits": {"bits": 4},
@@ -53,7 +52,7 @@ def original(name):
 
 @cache
 def reference(name):
-    return Remembering(original(name))
+    return Remembering(original(name), arguments.out / "float-vit" if name == VIT else None)
 
 
 @cache
@@ -73,10 +72,11 @@ def score(name, model, unlike):
 
 def language(name, label, options):
     options = {"data": windows(name, arguments.data / "wikitext2/valid.txt", 32)} | options
-    model = nomac.quantize(original(name), **options)
+    # By name, so in the type that it was published in, as the command does. It is then measured in fp32.
+    model = nomac.quantize(name, **options)
     if name == SMOLLM and label in KEPT:
         nomac.save(model, arguments.out / label)
-    return score(name, model, label in OTHERS) | {"bits": model.nomac.totals["bits"]}
+    return score(name, model.float(), label in OTHERS) | {"bits": model.nomac.totals["bits"]}
 
 
 def with_weights(weights, bits):
@@ -96,7 +96,7 @@ def gptq(bits):
 
 def rotated_gptq(bits):
     batches = windows(SMOLLM, arguments.data / "wikitext2/valid.txt", 32)
-    return with_weights(*rounded_weights(original(SMOLLM), batches, bits))
+    return with_weights(*rounded_weights(load_pretrained(SMOLLM), batches, bits))
 
 
 def vision(options):
@@ -117,16 +117,24 @@ def plot(rows, path):
     figure, axes = plt.subplots(figsize=(7, 4.4), layout="constrained")
     for label, names, style in (
         ("llm-compressor GPTQ", ["GPTQ, 3 bits", "GPTQ, 4 bits"], "s--k"),
-        ("GPTQ with our preconditioner", ["preconditioned GPTQ, 3 bits", "preconditioned GPTQ, 4 bits"], "s:C7"),
+        (
+            "GPTQ with our preconditioner",
+            ["preconditioned GPTQ, 3 bits", "preconditioned GPTQ, 4 bits"],
+            "s:C7",
+        ),
         ("geo", ["geo"], "vC3"),
-        ("ref", ["ref", "ref, 4 bits"], "^-C1"),
+        ("ref", ["ref"], "^C1"),
         ("joint", ["joint, 2 bits", "joint", "joint, 4 bits"], "o-C0"),
         ("joint, one basis", ["joint, one basis"], "DC9"),
         ("joint, refined", ["joint, refined"], "*C2"),
     ):
         if points := [rows[key] for name in names if (key := f"SmolLM2-135M/{name}") in rows]:
             axes.semilogy([point["bits"] for point in points], [point["kl"] for point in points], style, label=label)
-    axes.set(xlabel="stored bits a weight", ylabel="KL from the float model (nats)", title="SmolLM2-135M, WikiText-2")
+    axes.set(
+        xlabel="stored bits a weight",
+        ylabel="KL from the float model (nats)",
+        title="SmolLM2-135M, WikiText-2",
+    )
     axes.grid(alpha=0.3, which="both")
     axes.legend(fontsize=8)
     figure.savefig(path, dpi=110)
@@ -143,7 +151,7 @@ if __name__ == "__main__":
         results.measure(f"SmolLM2-135M/preconditioned GPTQ, {bits} bits", partial(rotated_gptq, bits))
     for label, options in MAIN.items():
         results.measure(f"SmolLM2-135M/{label}", partial(language, SMOLLM, label, options))
-    for name in (GPT2, "HuggingFaceTB/SmolLM2-360M"):
+    for name in (GPT2, "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M"):
         reference.cache_clear()
         extra = {"joint, refined": {"refine": True}, "joint, target 3.7 bits": {"target_bits": 3.7}}
         for label, options in (OTHERS | extra if name == GPT2 else OTHERS).items():

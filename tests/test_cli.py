@@ -30,9 +30,7 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_a_language_model_goes_through_every_command(run, folders, text, tmp_path):
-    summary = run(
-        "quantize", folders["llama"], "-o", "shift", "--samples", 8, "--bits", 4, "--exclude", "*.o_proj"
-    )
+    summary = run("quantize", folders["llama"], "-o", "shift", "--samples", 8, "--bits", 4, "--exclude", "*.o_proj")
     assert "model.layers.{0,1}.self_attn.o_proj: excluded" in summary
     assert "lm_head: the output head" in summary
     assert re.search(r"perplexity +kl +agreement\nfloat +\d", run("eval", "shift", "--data", text))

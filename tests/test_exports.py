@@ -33,9 +33,7 @@ def assert_same_but_for_ties(found, wanted):
 
 @pytest.mark.parametrize("columns", [32, 0])
 def test_aihwkit_reproduces_a_model_from_its_exported_ranges(columns, tmp_path):
-    model = nomac.calibrate(
-        network(), IMAGES, QUIET.changed(tile={"rows": 32, "columns": columns or 999}), steps=10
-    )
+    model = nomac.calibrate(network(), IMAGES, QUIET.changed(tile={"rows": 32, "columns": columns or 999}), steps=10)
     nomac.export(model, "aihwkit", tmp_path / "ranges.safetensors")
     theirs = convert_to_analog(network(), quiet_config(32, columns)).eval()
     theirs.load_state_dict(load_file(tmp_path / "ranges.safetensors"), strict=False)
@@ -50,9 +48,7 @@ def test_lightning_reproduces_a_model_from_its_exported_ranges(tmp_path):
     config.mapping.max_input_size, config.clip.type = 32, WeightClipType.LAYER_GAUSSIAN_PER_CHANNEL
     config.pre_post.input_range.enable, config.pre_post.input_range.init_from_data = True, 0
     theirs = convert_to_lightning(network(), config).eval()
-    assert not theirs.load_state_dict(
-        load_file(tmp_path / "ranges.safetensors"), strict=False
-    ).unexpected_keys
+    assert not theirs.load_state_dict(load_file(tmp_path / "ranges.safetensors"), strict=False).unexpected_keys
     assert_same_but_for_ties(theirs(IMAGES[0]), model(IMAGES[0]))
 
 
@@ -95,7 +91,8 @@ def test_registers_agree_in_json_csv_and_c_and_with_rounded_evaluation(tmp_path)
 
     (tmp_path / "main.c").write_text(
         '#include <math.h>\n#include <stdio.h>\n#include "out/registers.h"\nint main(void) {\n'
-        'for (int i = 0; i < NOMAC_TILE_COUNT; i++) printf("%a ", ldexp(nomac_tiles[i].range_word, -nomac_tiles[i].range_shift));\n'
+        "for (int i = 0; i < NOMAC_TILE_COUNT; i++)\n"
+        'printf("%a ", ldexp(nomac_tiles[i].range_word, -nomac_tiles[i].range_shift));\n'
         'printf("|%s", nomac_tiles[0].layer); }\n'
     )
     subprocess.run(
@@ -109,9 +106,7 @@ def test_registers_agree_in_json_csv_and_c_and_with_rounded_evaluation(tmp_path)
     last, conductances = tiles[-1], load_file(out / "conductances.safetensors")[f"{name}/1/1"]
     scales = torch.tensor(last["scale_words"]) / 2 ** last["scale_shift"]
     assert 0 <= conductances.min() < conductances.max() <= 25
-    torch.testing.assert_close(
-        (conductances[0] - conductances[1]) / 25 * scales[:, None], layer.matrix[10:, 24:]
-    )
+    torch.testing.assert_close((conductances[0] - conductances[1]) / 25 * scales[:, None], layer.matrix[10:, 24:])
 
 
 @pytest.mark.parametrize(

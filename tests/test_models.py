@@ -120,9 +120,7 @@ def test_tied_embeddings_are_stored_once_and_stay_tied(convert, tmp_path):
     original = tiny.build("llama")
     again = reloaded(convert(original, tiny.data_for(original)), tmp_path)
     assert again.lm_head.weight is again.model.embed_tokens.weight
-    assert (tmp_path / "nomac.safetensors").read_bytes().count(
-        original.lm_head.weight.detach().numpy().tobytes()
-    ) == 1
+    assert (tmp_path / "nomac.safetensors").read_bytes().count(original.lm_head.weight.detach().numpy().tobytes()) == 1
 
 
 def test_a_module_used_twice_stays_one(convert, tmp_path):
@@ -266,9 +264,7 @@ def test_include_exclude_and_the_head(convert):
     assert "head" in left["classifier"]
     assert any("input embedding" in reason for reason in left.values())
     assert "classifier" in converted_layers(convert(original, data, include_head=True))
-    assert list(converted_layers(convert(tiny.mlp(), tiny.vectors(), include=["0", "2"], exclude="2"))) == [
-        "0"
-    ]
+    assert list(converted_layers(convert(tiny.mlp(), tiny.vectors(), include=["0", "2"], exclude="2"))) == ["0"]
     assert "4" in converted_layers(convert(tiny.mlp(), tiny.vectors()))
     with pytest.raises(nomac.NomacError, match="'typo' matches no layer"):
         convert(original, data, exclude="typo")
@@ -279,3 +275,13 @@ def test_sizes_past_the_limits_are_refused():
         nomac.quantize(nn.Linear(131_073, 1))
     with pytest.raises(nomac.NomacError, match="the limit is 1000000"):
         nomac.calibrate(nn.Linear(1001, 1000), torch.ones(1, 1001), Hardware().changed(tile={"rows": 1, "columns": 1}))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("verb", "options"), [("calibrate", {"steps": 10}), ("quantize", {"refine": True})])
+def test_the_callers_gradient_mode_changes_nothing(mode, verb, options):
+    original = tiny.mlp()
+    wanted = getattr(nomac, verb)(original, tiny.vectors(), **options).state_dict()
+    with mode():
+        found = getattr(nomac, verb)(original, tiny.vectors(), **options).state_dict()
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)

@@ -34,18 +34,28 @@ _BUILDS = {
     "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "mamba": ("MambaForCausalLM", {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}),
     "gpt2": ("GPT2LMHeadModel", {"vocab_size": VOCABULARY, "n_embd": 40, "n_layer": 2, "n_head": 2, "n_positions": 64}),
-    "bert": ("BertForSequenceClassification", _ENCODER | _CLASSES | {"vocab_size": VOCABULARY, "max_position_embeddings": 64}),
+    "bert": (
+        "BertForSequenceClassification",
+        _ENCODER | _CLASSES | {"vocab_size": VOCABULARY, "max_position_embeddings": 64},
+    ),
     "t5": (
         "T5ForConditionalGeneration",
-        {"vocab_size": VOCABULARY, "d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 2, "num_layers": 2,
-         "decoder_start_token_id": 0},
+        {
+            "vocab_size": VOCABULARY,
+            "d_model": 32,
+            "d_ff": 48,
+            "d_kv": 8,
+            "num_heads": 2,
+            "num_layers": 2,
+            "decoder_start_token_id": 0,
+        },
     ),
     "vit": ("ViTForImageClassification", _ENCODER | _CLASSES | {"image_size": 16, "patch_size": 8}),
     "resnet": (
         "ResNetForImageClassification",
         {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1], "id2label": _CLASSES["id2label"]},
     ),
-}  # fmt: skip
+}
 ARCHITECTURES = list(_BUILDS)
 
 
@@ -66,9 +76,7 @@ def data_for(model, batches=4, seed=1):
 
 
 def tokenizer():
-    core = Tokenizer(
-        models.WordLevel({w: i for i, w in enumerate(["<pad>", "<s>", "</s>", "<unk>", *WORDS])}, "<unk>")
-    )
+    core = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "<s>", "</s>", "<unk>", *WORDS])}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", unk_token="<unk>")
 

@@ -26,5 +26,7 @@ oneshot(
     num_calibration_samples=len(ids),
 )
 # GPTQ leaves each weight on its grid. A group stores a 16-bit scale and a zero point.
-rounded = {f"{n}.weight": m.weight.detach().contiguous() for n, m in model.named_modules() if hasattr(m, "weight_scale")}
+rounded = {
+    f"{n}.weight": m.weight.detach().contiguous() for n, m in model.named_modules() if hasattr(m, "weight_scale")
+}
 save_file(rounded, out, metadata={"bits": str(int(bits) + (16 + int(bits)) / GROUP)})

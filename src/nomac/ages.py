@@ -13,9 +13,7 @@ def to_seconds(age: float | str) -> float:
     try:
         return float(text.removesuffix(unit)) * _UNITS.get(unit, 1)
     except ValueError:
-        raise NomacError(
-            f"{age!r} is not an age. Give seconds, or a number with s, min, h, d or y."
-        ) from None
+        raise NomacError(f"{age!r} is not an age. Give seconds, or a number with s, min, h, d or y.") from None
 
 
 def ages_in(ages: float | str | Sequence[float | str]) -> list[float]:

@@ -83,9 +83,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     tensors, aliases, stored = {}, {}, dict[tuple, str]()
     for name, tensor in (_unsaved_buffers(model) | model.state_dict()).items():
         if not isinstance(tensor, Tensor):
-            raise NomacError(
-                f"The model's state {name!r} is no tensor, so it cannot be saved without pickle."
-            )
+            raise NomacError(f"The model's state {name!r} is no tensor, so it cannot be saved without pickle.")
         place = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if tensor.numel() and place in stored:
             aliases[name] = stored[place]
@@ -130,9 +128,7 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
     except (ValueError, KeyError, TypeError):
         raise NomacError(f"{file} is damaged or truncated.") from None
     if newer:
-        raise NomacError(
-            f"{path} has format {fields['format']}, newer than this nomac's {FORMAT}. Upgrade nomac."
-        )
+        raise NomacError(f"{path} has format {fields['format']}, newer than this nomac's {FORMAT}. Upgrade nomac.")
     with validating(f"checkpoint {path}"):
         return Manifest.model_validate(fields)
 
@@ -145,14 +141,10 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     """
     folder, manifest = Path(path), read_manifest(path)
     if model is None and manifest.architecture is None:
-        raise NomacError(
-            f"{path} is not of a Hugging Face model. In Python, call nomac.load(path, model=YourModel())."
-        )
+        raise NomacError(f"{path} is not of a Hugging Face model. In Python, call nomac.load(path, model=YourModel()).")
     tensors = _read_tensors(folder, manifest)
     dtype = getattr(torch, manifest.dtype)
-    model = working_copy(
-        pretrained.skeleton(folder, str(manifest.architecture), dtype) if model is None else model
-    )
+    model = working_copy(pretrained.skeleton(folder, str(manifest.architecture), dtype) if model is None else model)
 
     modules, swaps = dict(model.named_modules()), dict[nn.Module, nn.Module]()
     for name, layout in manifest.layers.items():
@@ -160,9 +152,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
             raise NomacError(f"{path} does not fit the model, which has no matrix layer {name!r}.")
         if isinstance(layout, _ShiftLayout):
             shape = geometry_of(source)
-            swaps[source] = ShiftLayer.empty(source, shape.width, shape.outputs, layout.model_dump()).to(
-                dtype
-            )
+            swaps[source] = ShiftLayer.empty(source, shape.width, shape.outputs, layout.model_dump()).to(dtype)
         elif manifest.hardware:
             swaps[source] = layer = AnalogLayer.empty(source, name, manifest.hardware, layout.model_dump())
             layer.to(dtype).configure(manifest.hardware, manifest.seed)

@@ -70,9 +70,7 @@ def evaluate(
                 used = hardware_of(model)
     varying = [key for key in runs[0] if key != "samples" and not key.startswith("float_")]
     means = {key: statistics.fmean(run[key] for run in runs) for key in varying}
-    spread = (
-        {key: torch.tensor([run[key] for run in runs]).std().item() for key in varying} if seeds > 1 else {}
-    )
+    spread = {key: torch.tensor([run[key] for run in runs]).std().item() for key in varying} if seeds > 1 else {}
     return runs[0] | means | {"spread": spread, "seeds": seeds, "hardware": used.name, "age": used.age}
 
 
@@ -85,13 +83,9 @@ def _reader(
         path, names = Path(data), Path(labels) if labels else None
         if names:
             readers.check_path(names)
-        return lambda: readers.read(
-            path, model, samples, seq_len, calibrating=False, labelled=True, labels=names
-        )
+        return lambda: readers.read(path, model, samples, seq_len, calibrating=False, labelled=True, labels=names)
     if labels is not None:
-        raise NomacError(
-            "labels names a file of class names for a path. In batches, give each dict its 'labels'."
-        )
+        raise NomacError("labels names a file of class names for a path. In batches, give each dict its 'labels'.")
     batches: Iterable[Batch] = batches_of(data, model, samples)
     batches = list(batches) if again else batches
     return lambda: batches
@@ -124,9 +118,7 @@ def _measure(
     }
 
 
-def _figures(
-    output: Tensor, wanted: Tensor | None, batch: Batch, causal: bool
-) -> Iterator[tuple[str, Any, Any]]:
+def _figures(output: Tensor, wanted: Tensor | None, batch: Batch, causal: bool) -> Iterator[tuple[str, Any, Any]]:
     """Each figure's name, sum and count on one batch."""
     for prefix, each in (("", output), ("float_", wanted)):
         if each is not None and (causal or batch.labels is not None):
@@ -135,9 +127,7 @@ def _figures(
     if wanted is None:
         return
     if wanted.shape != output.shape:
-        raise NomacError(
-            f"The reference's output is {tuple(wanted.shape)}, and the model's {tuple(output.shape)}."
-        )
+        raise NomacError(f"The reference's output is {tuple(wanted.shape)}, and the model's {tuple(output.shape)}.")
     own, exact = metrics.positions(output, batch), metrics.positions(wanted, batch)
     if own.shape[1] > 1:
         yield "kl", metrics.kl(output, wanted, batch) * len(own), len(own)

@@ -20,9 +20,7 @@ from nomac.network.surgery import working_copy
 from nomac.record import record_of
 from nomac.settings import ExportForm
 
-_TARGETS = {"memory": "shift"} | dict.fromkeys(
-    ("registers", "aihwkit", "aihwkit-lightning", "spice"), "analog"
-)
+_TARGETS = {"memory": "shift"} | dict.fromkeys(("registers", "aihwkit", "aihwkit-lightning", "spice"), "analog")
 _OPTIONS = {
     "layer": ("memory", "spice"),
     "input": ("memory", "spice"),
@@ -49,9 +47,7 @@ def export(
     if to != "transformers" and to not in _TARGETS:
         raise NomacError(f"There is no export to {to!r}. Choose from transformers, {', '.join(_TARGETS)}.")
     if _TARGETS.get(to, target) != target:
-        raise NomacError(
-            f"The export to {to} is for {_TARGETS[to]} models, and this model's target is {target}."
-        )
+        raise NomacError(f"The export to {to} is for {_TARGETS[to]} models, and this model's target is {target}.")
     for option, value in {
         "layer": layer,
         "input": input,
@@ -104,19 +100,15 @@ def _write_effective(name: str, layer: Any, target: Any) -> None:
     if target.bias is not None:
         target.bias.copy_(bias)
     elif layer.bias is None and bias.any():
-        raise NomacError(
-            f"On its tiles, layer {name!r} gains a bias, for which the model's class has no place."
-        )
+        raise NomacError(f"On its tiles, layer {name!r} gains a bias, for which the model's class has no place.")
 
 
 def _export_memory(model: nn.Module, path: Path, name: str | None, x: torch.Tensor | None) -> None:
     name, layer = find_layer(model, name)
     if layer.geometry.groups > 1:
         raise NomacError(f"Layer {name!r} is a grouped convolution, and the engine runs one matrix.")
-    try:
-        from nomac.rtl.memory import export_memory
-    except ModuleNotFoundError as error:
-        raise NomacError(f'This export needs {error.name}. Install it with: pip install ".[rtl]"') from None
+    from nomac.rtl.memory import export_memory  # needs the rtl extra
+
     integers = layer.random_integers(8) if x is None else layer.integers(x)
     with new_folder(path) as folder:
         export_memory(layer.matrix, layer.act_bits, integers, name, folder)

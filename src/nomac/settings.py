@@ -38,9 +38,7 @@ class ShiftSettings(Settings):
         "best", "With joint. pot: powers of two only. orp: those, with a zero. best: two-term sums at 4 bits."
     )
     hadamard: bool = _option(True, "With joint, mix each layer's inputs. Takes adders on the chip.")
-    target_bits: float | None = _option(
-        None, "Mix code widths to store at most this many bits a weight.", gt=0
-    )
+    target_bits: float | None = _option(None, "Mix code widths to store at most this many bits a weight.", gt=0)
     refine: bool = _option(False, "Fit the float scales and biases end to end. Slower, and more accurate.")
 
     @model_validator(mode="after")
@@ -54,18 +52,14 @@ class AnalogSettings(Settings):
     method: Literal["tune", "greedy", "snr", "quantile", "ema", "absmax"] = _option(
         "tune", "How to choose each tile's DAC range."
     )
-    precondition: bool = _option(
-        False, "Centre, scale and mix the inputs where that helps. Takes logic on the chip."
-    )
+    precondition: bool = _option(False, "Centre, scale and mix the inputs where that helps. Takes logic on the chip.")
     centre: bool = _option(True, "Let --precondition subtract each channel's mean.")
     scale: bool = _option(True, "Let --precondition scale each channel.")
     hadamard: bool = _option(True, "Let --precondition mix the channels.")
     start: Literal["tune", "snr", "quantile", "ema", "absmax"] | None = _option(
         None, "The ranges that greedy or tune begin with."
     )
-    quantile: float = _option(
-        0.99995, "The share of input magnitudes that quantile keeps unclipped.", gt=0, le=1
-    )
+    quantile: float = _option(0.99995, "The share of input magnitudes that quantile keeps unclipped.", gt=0, le=1)
     snr: float = _option(20.0, "The columns' mean SNR against output noise, in dB, for snr.", ge=-20, le=100)
     inputs: Literal["data", "fitted"] = _option(
         "data", "Take first ranges from the data, or from draws of the distribution that fits it best."

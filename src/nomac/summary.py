@@ -10,9 +10,7 @@ from nomac.record import Record
 
 def headline(record: Record) -> list[str]:
     totals, settings = record.totals, record.settings
-    layers = (
-        f"{len(record.layers)} layers ({amount(totals['weights'])} weights, {totals['share']:.0%} of all)"
-    )
+    layers = f"{len(record.layers)} layers ({amount(totals['weights'])} weights, {totals['share']:.0%} of all)"
     if record.target == "shift":
         counts = totals["multiplications"]
         left = sum(counts["remaining"].values())
@@ -20,7 +18,7 @@ def headline(record: Record) -> list[str]:
         return [
             f"Quantized {layers} with {settings['method']}.",
             f"Stored: {totals['bits']:.2f} bits a weight. Activations: {settings['act_bits']} bits.",
-            f"Multiplications a {counts['per']}: {amount(left)} of the original {amount(counts['original'])} ({parts}).",
+            f"Multiplications a {counts['per']}: {amount(left)}, from {amount(counts['original'])} ({parts}).",
         ]
     lines = [
         f"Calibrated {layers} with {settings['method']}.",
@@ -50,10 +48,7 @@ def left_in_float(record: Record) -> list[str]:
         reasons[reason][before, after].append(number)
 
     def together(before: str, after: str, numbers: list[str]) -> str:
-        return (
-            before + (numbers[0] if len(numbers) == 1 else "{" + ",".join(numbers) + "}") + after
-            or "the model"
-        )
+        return before + (numbers[0] if len(numbers) == 1 else "{" + ",".join(numbers) + "}") + after or "the model"
 
     return [
         f"{', '.join(together(*ends, numbers) for ends, numbers in names.items())}: {reason}"
@@ -67,13 +62,9 @@ def describe(record: Record) -> str:
         figure = f"KL {fit['kl']:.3g}" if "kl" in fit else f"relative error {fit['l2']:.3g}"
         lines.append(f"Against float on some calibration data: {figure}. nomac eval measures unseen data.")
     left = [f"  {line}" for line in left_in_float(record)]
-    return "\n".join(
-        [*lines, *record.notes, "Left in float:" if left else "No matrix is left in float.", *left]
-    )
+    return "\n".join([*lines, *record.notes, "Left in float:" if left else "No matrix is left in float.", *left])
 
 
 def amount(count: float) -> str:
-    size, unit = next(
-        ((size, unit) for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if count >= size), (1, "")
-    )
+    size, unit = next(((size, unit) for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if count >= size), (1, ""))
     return f"{count / size:.4g}{unit}"

@@ -34,9 +34,7 @@ def test_greedy_on_a_chip_beats_its_start_and_leaves_the_final_ranges_loaded():
     assert list(chip._ranges.values()) == ranges(model).tolist()
     assert model.nomac.totals["chip_calls"] == chip.calls
     start = nomac.calibrate(tiny.mlp(), DATA, TILES, method="absmax")
-    after, before = (
-        nomac.evaluate(m, tiny.vectors(seed=2), tiny.mlp(), chip=chip)["l2"] for m in (model, start)
-    )
+    after, before = (nomac.evaluate(m, tiny.vectors(seed=2), tiny.mlp(), chip=chip)["l2"] for m in (model, start))
     assert after < 0.6 * before
 
 
@@ -74,9 +72,7 @@ def test_a_failed_run_resumes_without_losing_finished_tiles(tmp_path):
     assert again.nomac.totals["chip_calls"] <= 6  # One pass, to reach the later blocks.
     assert ranges(again).equal(ranges(resumed))
     with pytest.raises(nomac.NomacError, match="another model"):
-        nomac.calibrate(
-            tiny.mlp(48, 5), DATA, TILES, Bench(SimulatedChip(), journal=journal), method="greedy"
-        )
+        nomac.calibrate(tiny.mlp(48, 5), DATA, TILES, Bench(SimulatedChip(), journal=journal), method="greedy")
 
 
 def test_misuse_is_named(tmp_path):

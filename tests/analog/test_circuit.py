@@ -17,9 +17,7 @@ needs_ngspice = pytest.mark.skipif(not shutil.which("ngspice"), reason="ngspice 
 
 def simulate(path):
     printed = subprocess.run(["ngspice", "-b", path], capture_output=True, text=True, check=True).stdout
-    return torch.tensor(
-        [float(value) for value in re.findall(r"^i\(vout\S+\) = (\S+)", printed, re.M)]
-    ).double()
+    return torch.tensor([float(value) for value in re.findall(r"^i\(vout\S+\) = (\S+)", printed, re.M)]).double()
 
 
 @needs_ngspice
@@ -57,9 +55,7 @@ def test_an_exported_tile_gives_the_layers_output_and_its_name_stays_text(tmp_pa
     layer = model.get_submodule(name)
     y = (positive - negative) / (0.2 * 25e-6) * layer.input_range[0] * layer.matrix.abs().amax(1) + layer.bias
     torch.testing.assert_close(y.float(), model(x[0][0]), rtol=1e-3, atol=1e-3)
-    assert not model(x[0]).allclose(
-        nomac.configure(model, hardware.changed(wires={"model": "none"}))(x[0]), rtol=0.01
-    )
+    assert not model(x[0]).allclose(nomac.configure(model, hardware.changed(wires={"model": "none"}))(x[0]), rtol=0.01)
 
 
 @pytest.mark.parametrize("preset", ["standard", "reram-cmo"])

@@ -84,9 +84,7 @@ def test_devices_agree_with_aihwkits_at_three_ages(ours, theirs, ages):
 @pytest.mark.parametrize("preset", ["gaussian", "hermes", "reram-wan", "reram-cmo"])
 def test_each_preset_computes_with_its_devices_weights(preset):
     source, x = tiny.mlp(256, 64)[0], torch.randn(256, 256)
-    layer = nomac.calibrate(
-        source, [x], load_hardware(preset).changed(noise={"output": 0.01}), method="absmax"
-    )
+    layer = nomac.calibrate(source, [x], load_hardware(preset).changed(noise={"output": 0.01}), method="absmax")
     weight, bias = layer.effective()
     assert 0.01 < (weight - source.weight).norm() / source.weight.norm() < 0.35
     assert tiny.error(layer, lambda x: x @ weight.T + bias, x) < 0.06
@@ -114,9 +112,7 @@ def test_a_users_own_device_runs_and_reloads(tmp_path):
 
     source, x = tiny.mlp(48, 8)[0], tiny.vectors()
     nomac.save(
-        nomac.calibrate(
-            source, x, load_hardware("ideal").changed(device=Leaky(half_life=1800)), method="ema"
-        ),
+        nomac.calibrate(source, x, load_hardware("ideal").changed(device=Leaky(half_life=1800)), method="ema"),
         tmp_path,
     )
     torch.testing.assert_close(nomac.load(tmp_path, source).effective()[0], source.weight / 4)

@@ -36,17 +36,13 @@ def ranges(model):
 def test_the_quantile_is_of_magnitudes():
     x = gaussian(1000, 64)
     x[:, 3] = -50
-    assert nomac.calibrate(identity(64), [x], method="quantile").input_range.item() == pytest.approx(
-        50, rel=0.01
-    )
+    assert nomac.calibrate(identity(64), [x], method="quantile").input_range.item() == pytest.approx(50, rel=0.01)
     alpha = nomac.calibrate(identity(64), [x], method="quantile", quantile=0.9).input_range.item()
     assert alpha == pytest.approx(x.abs().quantile(0.9).item(), rel=0.01)
 
 
 def test_absmax_does_not_clip_while_it_collects():
-    model = nomac.calibrate(
-        nn.Sequential(identity(4), identity(4)), [torch.full((2, 4), 20.0)], method="absmax"
-    )
+    model = nomac.calibrate(nn.Sequential(identity(4), identity(4)), [torch.full((2, 4), 20.0)], method="absmax")
     assert ranges(model).tolist() == [20, 20]
 
 
@@ -80,9 +76,7 @@ def test_the_best_fitting_distribution_is_found(name):
 
 def test_fitted_inputs_give_ranges_like_the_datas():
     real, fitted = (
-        nomac.calibrate(
-            identity(64), [3 * gaussian(2000, 64)], method="quantile", quantile=0.99, inputs=inputs
-        )
+        nomac.calibrate(identity(64), [3 * gaussian(2000, 64)], method="quantile", quantile=0.99, inputs=inputs)
         for inputs in ("data", "fitted")
     )
     assert fitted.input_range.item() == pytest.approx(real.input_range.item(), rel=0.1)
@@ -140,9 +134,7 @@ def test_greedy_improves_each_metric(metric):
         data = [batch | {"labels": tiny.output(original, batch).argmax(1)} for batch in data]
     hardware = NOISY.changed(noise={"output": 0.5}, tile={"rows": 512, "columns": 512})
     options = {"metric": metric, "start": "absmax", "resample": False}
-    history = nomac.calibrate(original, data, hardware, method="greedy", **options).nomac.totals["history"][
-        "greedy"
-    ]
+    history = nomac.calibrate(original, data, hardware, method="greedy", **options).nomac.totals["history"]["greedy"]
     assert history == sorted(history, reverse=True)
     assert history[-1] < history[0]
 
@@ -179,12 +171,9 @@ def test_tune_uses_what_the_hardware_lets_it_adjust(part, tmp_path):
     # Columns of very different density, so that no one DAC range suits them all.
     source, x = tiny.mlp(256, 32)[0], gaussian(12, 64, 256)
     source.weight.data[::2, 0] *= 20
-    hardware = load_hardware("standard").changed(
-        adc={"range": 1.5}, device={"kind": "ideal"}, noise={"output": 0.02}
-    )
+    hardware = load_hardware("standard").changed(adc={"range": 1.5}, device={"kind": "ideal"}, noise={"output": 0.02})
     fixed, free = (
-        nomac.calibrate(source, list(x), hardware.changed(**{part: {"adjustable": on}}))
-        for on in (False, True)
+        nomac.calibrate(source, list(x), hardware.changed(**{part: {"adjustable": on}})) for on in (False, True)
     )
     assert tiny.error(free, source, x[0]) < 0.9 * tiny.error(fixed, source, x[0])
     assert (fixed.adc_range, fixed.column_top) == (None, None)
@@ -195,9 +184,7 @@ def test_tune_uses_what_the_hardware_lets_it_adjust(part, tmp_path):
 
 def test_tuning_for_several_ages_serves_the_worst_of_them():
     hardware = NOISY.changed(age=0, adc={"range": 1.5}, noise={"output": 0.05})
-    young, lifelong = (
-        nomac.calibrate(tiny.mlp(), tiny.vectors(), hardware, ages=ages) for ages in ([], "0,10y")
-    )
+    young, lifelong = (nomac.calibrate(tiny.mlp(), tiny.vectors(), hardware, ages=ages) for ages in ([], "0,10y"))
     old = [nomac.evaluate(m, tiny.vectors(seed=2), tiny.mlp(), age="10y")["l2"] for m in (young, lifelong)]
     assert old[1] < old[0]
     assert lifelong[0].hardware.age == 0

@@ -85,9 +85,7 @@ def test_output_and_read_noise_have_their_variances():
 @pytest.mark.parametrize("training", [False, True])
 def test_the_same_seed_gives_the_same_noise_and_another_seed_other_noise(training):
     x = tiny.vectors()
-    first, second, other = (
-        nomac.calibrate(tiny.mlp(), x, method="ema", seed=s).train(training) for s in (3, 3, 4)
-    )
+    first, second, other = (nomac.calibrate(tiny.mlp(), x, method="ema", seed=s).train(training) for s in (3, 3, 4))
     y = first(x[0])
     assert y.equal(second(x[0]))
     assert not y.equal(other(x[0]))
@@ -104,10 +102,7 @@ def test_programming_noise_applies_without_drift_compensation():
 def test_drift_compensation_restores_the_gain():
     weight, _ = sample()
     gains = [
-        (
-            layer_on(STANDARD.changed(age="1y", cells={"drift_compensation": on}), weight).effective()[0]
-            * weight
-        ).sum()
+        (layer_on(STANDARD.changed(age="1y", cells={"drift_compensation": on}), weight).effective()[0] * weight).sum()
         / weight.square().sum()
         for on in (False, True)
     ]
@@ -118,9 +113,7 @@ def test_drift_compensation_restores_the_gain():
 def test_variation_stuck_cells_slices_and_the_adc_table():
     weight, x = sample(400, 64)
     exact, (w, scale) = QUIET.changed(adc={"enabled": False}), normalised(weight)
-    varied = layer_on(
-        exact.changed(variation={"gain": 0.9, "column_gain": 0.05, "column_offset": 0.2}), weight
-    )
+    varied = layer_on(exact.changed(variation={"gain": 0.9, "column_gain": 0.05, "column_offset": 0.2}), weight)
     gains = (varied.effective()[0] / weight).median(1).values
     assert (gains.mean(), gains.std()) == pytest.approx((0.9, 0.05), abs=0.008)
     assert (varied(0 * x)[0] / scale).std() == pytest.approx(0.2, rel=0.1)

@@ -26,9 +26,7 @@ def write(folder, name, content):
 
 def read(path, model, **options):
     return list(
-        readers.read(
-            path, model, None, options.pop("seq_len", None), calibrating=False, labelled=True, **options
-        )
+        readers.read(path, model, None, options.pop("seq_len", None), calibrating=False, labelled=True, **options)
     )
 
 
@@ -94,7 +92,9 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         read_text(tmp_path / "big.txt")
 
 
-@pytest.mark.parametrize("labels", [("1", "0"), ("1.0", "0.0"), ("1E+00", "0e0"), ("positive", "Negative"), ("POSITIVE", "0")])
+@pytest.mark.parametrize(
+    "labels", [("1", "0"), ("1.0", "0.0"), ("1E+00", "0e0"), ("positive", "Negative"), ("POSITIVE", "0")]
+)
 def test_labels_may_be_numbers_or_names(labels, folders, tmp_path):
     path = write(tmp_path, "a.csv", "text,label\nvery good,{}\nbad,{}\n".format(*labels))
     (batch,) = read(path, load_pretrained(folders["bert"]))
@@ -109,9 +109,7 @@ def test_text_is_cut_into_evenly_spaced_windows(folders, text):
     )
     (batch,) = readers.read(text, model, 4, 10, calibrating=True, labelled=False)
     count = len(tokens) // 10
-    assert batch.kwargs["input_ids"].equal(
-        tokens[: 10 * count].view(-1, 10)[[k * count // 4 for k in range(4)]]
-    )
+    assert batch.kwargs["input_ids"].equal(tokens[: 10 * count].view(-1, 10)[[k * count // 4 for k in range(4)]])
     with pytest.raises(nomac.NomacError, match="only 64 positions"):
         read(text, model, seq_len=65)
 
@@ -126,9 +124,7 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     for name in ("turned.JPEG", "cmyk.jpg"):
         image = open_image(tmp_path / name)
         assert image.size == (16, 32)
-        assert (*image.getpixel((4, 4)), *image.getpixel((4, 28))) == pytest.approx(
-            (200, 40, 40, 40, 40, 200), abs=3
-        )
+        assert (*image.getpixel((4, 4)), *image.getpixel((4, 28))) == pytest.approx((200, 40, 40, 40, 40, 200), abs=3)
     for mode, colour, seen in (("L", 90, 90), ("RGBA", (0, 0, 0, 0), 255), ("I;16", 90 * 257, 90)):
         Image.new(mode, (4, 4), colour).save(tmp_path / "flat.png")
         assert open_image(tmp_path / "flat.png").getpixel((0, 0)) == (seen,) * 3
@@ -145,9 +141,7 @@ def test_image_labels_come_from_names_and_not_from_folder_order(folders, tmp_pat
     (root / "Positive").rename(root / "n02")
     with pytest.raises(nomac.NomacError, match="Pass --labels"):
         read(root, model)
-    assert read(root, model, labels=write(tmp_path, "names.txt", "n01 cat\nn02 dog, hound\n"))[
-        0
-    ].labels.tolist() == [1]
+    assert read(root, model, labels=write(tmp_path, "names.txt", "n01 cat\nn02 dog, hound\n"))[0].labels.tolist() == [1]
     write(root, "n02/b.png", "not a picture")
     with pytest.raises(nomac.NomacError, match=r"b\.png is not a readable image"):
         read(root, model)

@@ -94,14 +94,10 @@ def test_padding_changes_neither_statistics_nor_metrics(name):
     mask = (torch.arange(24) < torch.tensor([24, 9, 15, 4])[:, None]).long()
     padded = [{"input_ids": ids.masked_fill(mask == 0, 0), "attention_mask": mask}]
     plain = [row[real.bool()][None] for row, real in zip(ids, mask, strict=True)]
-    first, second = (
-        nomac.calibrate(original, data, method="quantile", quantile=0.9) for data in (padded, plain)
-    )
+    first, second = (nomac.calibrate(original, data, method="quantile", quantile=0.9) for data in (padded, plain))
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0.01, atol=0)
     model = nomac.quantize(original, padded, act_bits=16)
-    assert nomac.evaluate(model, padded, original) == pytest.approx(
-        nomac.evaluate(model, plain, original), rel=0.01
-    )
+    assert nomac.evaluate(model, padded, original) == pytest.approx(nomac.evaluate(model, plain, original), rel=0.01)
 
 
 def test_metrics_match_their_definitions():
@@ -112,11 +108,11 @@ def test_metrics_match_their_definitions():
     result = nomac.evaluate(model, data, reference=original)
     assert result["kl"] == pytest.approx((wanted.exp() * (wanted - own)).sum(-1).mean().item(), rel=1e-3)
     assert result["agreement"] == (own.argmax(-1) == wanted.argmax(-1)).double().mean()
-    assert result["float_perplexity"] == pytest.approx(
-        original(**batch, labels=batch["input_ids"]).loss.exp().item()
-    )
+    assert result["float_perplexity"] == pytest.approx(original(**batch, labels=batch["input_ids"]).loss.exp().item())
 
 
 def test_kernels_keep_to_the_thread_count_of_the_environment():
-    code = "import torch, numba; from nomac.network.threads import threads as t; t(); print(t(), torch.get_num_threads())"
+    code = (
+        "import torch, numba; from nomac.network.threads import threads as t; t(); print(t(), torch.get_num_threads())"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "1"}) == b"1 1\n"

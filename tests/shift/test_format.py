@@ -112,9 +112,7 @@ def test_kernel_gives_the_same_on_any_number_of_threads_and_past_one_panel():
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="forces x86 paths")
-@pytest.mark.parametrize(
-    ("name", "features", "path"), [("haswell", "+avx2,+fma", "Avx2"), ("generic", "", "Portable")]
-)
+@pytest.mark.parametrize(("name", "features", "path"), [("haswell", "+avx2,+fma", "Avx2"), ("generic", "", "Portable")])
 def test_other_vector_paths_match_the_reference(name, features, path):
     code = (
         f"import runpy; tests = runpy.run_path({__file__!r}); assert tests['cpu'].PATH.__name__ == {path!r}\n"

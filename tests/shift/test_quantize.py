@@ -29,31 +29,18 @@ def test_more_bits_give_less_error():
 
 
 @pytest.mark.parametrize("method", ["joint", "ref", "geo"])
-@pytest.mark.parametrize(
-    ("act_bits", "act_scale"), [(4, "token"), (6, "static"), (8, "token"), (16, "static")]
-)
-def test_a_layer_computes_the_integer_reference_and_stands_for_its_effective_weights(
-    method, act_bits, act_scale
-):
+@pytest.mark.parametrize(("act_bits", "act_scale"), [(4, "token"), (6, "static"), (8, "token"), (16, "static")])
+def test_a_layer_computes_the_integer_reference_and_stands_for_its_effective_weights(method, act_bits, act_scale):
     x = tiny.vectors(100)
     layer = nomac.quantize(tiny.mlp(100, 7)[0], x, method=method, act_bits=act_bits, act_scale=act_scale)
     integers, conditioned = layer.integers(x[0]), layer.preconditioner(x[0])
     limit = np.abs(integers).max()
     assert limit < 2 ** (act_bits - 1)
-    step = (
-        layer.input_step
-        if act_scale == "static"
-        else conditioned.abs().amax(1, keepdim=True) * layer.clip / limit
-    )
-    wanted = (
-        torch.from_numpy(reference.accumulate(integers, layer.matrix)) * step * layer.steps.float()
-        + layer.bias
-    )
+    step = layer.input_step if act_scale == "static" else conditioned.abs().amax(1, keepdim=True) * layer.clip / limit
+    wanted = torch.from_numpy(reference.accumulate(integers, layer.matrix)) * step * layer.steps.float() + layer.bias
     torch.testing.assert_close(layer(x[0]), wanted, rtol=1e-4, atol=1e-4)
     if act_bits == 16:
-        torch.testing.assert_close(
-            layer(x[0]), nn.functional.linear(x[0], *layer.effective()), rtol=0.01, atol=0.01
-        )
+        torch.testing.assert_close(layer(x[0]), nn.functional.linear(x[0], *layer.effective()), rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -98,12 +85,8 @@ def test_refine_lowers_the_error_and_changes_no_code():
     original = tiny.build("qwen")
     data, unseen = tiny.data_for(original, 24), tiny.data_for(original, seed=2)
     plain, refined = (nomac.quantize(original, data, bits=2, refine=refine) for refine in (False, True))
-    assert (
-        nomac.evaluate(refined, unseen, original)["kl"] < 0.95 * nomac.evaluate(plain, unseen, original)["kl"]
-    )
-    for before, after in zip(
-        converted_layers(plain).values(), converted_layers(refined).values(), strict=True
-    ):
+    assert nomac.evaluate(refined, unseen, original)["kl"] < 0.95 * nomac.evaluate(plain, unseen, original)["kl"]
+    for before, after in zip(converted_layers(plain).values(), converted_layers(refined).values(), strict=True):
         assert before.packed.equal(after.packed)
 
 

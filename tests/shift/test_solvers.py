@@ -39,9 +39,7 @@ def test_the_second_basis_never_raises_the_error(lattice, seed, blocks, tails):
     assert np.abs(matrix.scales.astype(int)).max() <= matrix.format.scale_limit
 
 
-@pytest.mark.parametrize(
-    ("lattice", "one", "two"), [("pot2", 5.1, 6.8), ("pot3", 13.3, 15.5), ("pot4", 14.4, 16.1)]
-)
+@pytest.mark.parametrize(("lattice", "one", "two"), [("pot2", 5.1, 6.8), ("pot3", 13.3, 15.5), ("pot4", 14.4, 16.1)])
 def test_geo_on_gaussian_weights(lattice, one, two):
     weight = gaussian(256, 512)
     assert decibels(weight, orp.solve(weight, Format(lattice, 1))) == pytest.approx(one, abs=0.5)
@@ -79,9 +77,7 @@ def test_joint_search_equals_brute_force(lattice):
 @pytest.mark.parametrize("width", [32, 288])
 def test_feedback_lowers_the_output_error_within_and_between_micro_blocks(grouped, width):
     weight, gram = gaussian(64, width), correlated(width)
-    blind, informed = (
-        s.solve(weight, Format(), grouped) for s in (Solver(width), Solver(width, gram, 10**6))
-    )
+    blind, informed = (s.solve(weight, Format(), grouped) for s in (Solver(width), Solver(width, gram, 10**6)))
     assert loss(weight, informed, gram).sum() < 0.5 * loss(weight, blind, gram).sum()
 
 

@@ -37,9 +37,7 @@ class Bench:
         journal: str | os.PathLike[str] | None = None,
     ) -> None:
         if missing := [name for name in ("program", "set_range", "multiply") if not hasattr(chip, name)]:
-            raise NomacError(
-                f"A chip needs the methods program, set_range and multiply; this lacks {missing[0]}."
-            )
+            raise NomacError(f"A chip needs the methods program, set_range and multiply; this lacks {missing[0]}.")
         if repeats < 2:
             raise NomacError("repeats must be at least 2, or a gain cannot be told from the chip's noise.")
         if budget is not None and budget < 0:
@@ -67,9 +65,7 @@ class Bench:
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise NomacError(f"{self.journal} is not a nomac journal. Name another file.") from None
             if job != self._job:
-                raise NomacError(
-                    f"{self.journal} is the journal of another model or method. Name another file."
-                )
+                raise NomacError(f"{self.journal} is the journal of another model or method. Name another file.")
         self._write()
 
     @contextmanager

@@ -51,9 +51,7 @@ def choose(
         hardware = hardware.changed(wires={"model": "formula"})
 
     candidates = [None, *_candidates(weight, inputs, settings)]
-    errors = [
-        _error(AnalogLayer(probe, "probe", hardware, each), x, len(inputs.peaks)) for each in candidates
-    ]
+    errors = [_error(AnalogLayer(probe, "probe", hardware, each), x, len(inputs.peaks)) for each in candidates]
     parts = [sum(each.parts.values()) if each else 0 for each in candidates]
     best = int(np.argmin(np.divide(errors, _WORTH_A_PART ** np.array(parts))))
     return candidates[best], errors[best] / errors[0] if errors[0] else 1.0

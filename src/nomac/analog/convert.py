@@ -34,6 +34,7 @@ _DIAGNOSED_VECTORS = 1024
 _MOST_TILES = 1_000_000
 
 
+@torch.inference_mode(False)  # The searches take gradients, whatever mode the caller is in.
 def calibrate(
     model: Model,
     data: Data = None,
@@ -55,7 +56,11 @@ def calibrate(
     _check_size(job, hardware)
     judge = None
     if settings.method == "greedy":
-        batches = job.batches if settings.samples else spread(regroup(job.batches, 512), _CHIP_VECTORS if bench else _GREEDY_VECTORS)
+        batches = (
+            job.batches
+            if settings.samples
+            else spread(regroup(job.batches, 512), _CHIP_VECTORS if bench else _GREEDY_VECTORS)
+        )
         judge = Judge(job.original, batches, settings.metric)
 
     searches = [method for method in (settings.start, settings.method) if method in ("tune", "greedy")]
@@ -132,19 +137,13 @@ def _checked(hardware: Hardware, settings: AnalogSettings, chip: Chip | None) ->
     for age in settings.ages:
         hardware.changed(age=age)
     if chip is not None and settings.method not in ("snr", "greedy"):
-        raise NomacError(
-            f"Only snr and greedy run on a chip, not {settings.method}. Try greedy with start='tune'."
-        )
+        raise NomacError(f"Only snr and greedy run on a chip, not {settings.method}. Try greedy with start='tune'.")
     if chip is not None and (settings.fit_adc or hardware.adc.adjustable):
         raise NomacError("A chip is given only DAC ranges, so its hardware must not have an adjustable ADC.")
     if settings.fit_adc and not hardware.adc.enabled:
         raise NomacError(f"The hardware {hardware.name} has no ADC to fit.")
-    if "snr" in (settings.method, settings.start) and not (
-        chip or hardware.noise.output or hardware.adc.enabled
-    ):
-        raise NomacError(
-            f"The hardware {hardware.name} has no output noise and no ADC, so snr has no target."
-        )
+    if "snr" in (settings.method, settings.start) and not (chip or hardware.noise.output or hardware.adc.enabled):
+        raise NomacError(f"The hardware {hardware.name} has no output noise and no ADC, so snr has no target.")
     return hardware.changed(adc={"adjustable": True}) if settings.fit_adc else hardware
 
 
@@ -155,16 +154,12 @@ def _check_size(job: Job, hardware: Hardware) -> None:
         raise NomacError(f"The model takes {tiles} tiles of {size.rows} x {size.columns}; the limit is {_MOST_TILES}.")
 
 
-def _first_ranges(
-    job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None
-) -> None:
+def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None) -> None:
     """Watch the float model block by block, and put an analog layer in each chosen layer's place."""
     replay = Replay(job.original, job.batches + (job.openings() if settings.precondition else []), job.layers)
     rules: dict[str, RangeRule] = {}
     for stage in track(replay, "Measuring inputs", len(replay)):
-        preconditioners = (
-            _preconditioners(job, replay, stage, hardware, settings) if settings.precondition else {}
-        )
+        preconditioners = _preconditioners(job, replay, stage, hardware, settings) if settings.precondition else {}
         watching = {}
         for name in (name for names in stage for name in names):
             layer = AnalogLayer(job.original.get_submodule(name), name, hardware, preconditioners.get(name))
@@ -186,9 +181,7 @@ def _first_ranges(
         reached = [each.layer.input_range.flatten() for each in rules.values() if each.reached]
         for name in unreached if reached else ():
             layers[name].input_range.fill_(torch.cat(reached).median())
-        job.record.notes.append(
-            f"No sample reached {', '.join(unreached)}; each has the model's median range."
-        )
+        job.record.notes.append(f"No sample reached {', '.join(unreached)}; each has the model's median range.")
     job.model = replace(job.model, {job.model.get_submodule(name): layer for name, layer in layers.items()})
 
 
@@ -203,18 +196,14 @@ def _apply(job: Job, rule: RangeRule, bench: Bench | None) -> None:
 def _preconditioners(
     job: Job, replay: Replay, stage: list[list[str]], hardware: Hardware, settings: AnalogSettings
 ) -> dict[str, Any]:
-    samples = {
-        n[0]: InputSample(geometry_of(job.original.get_submodule(n[0])).width, settings.seed) for n in stage
-    }
+    samples = {n[0]: InputSample(geometry_of(job.original.get_submodule(n[0])).width, settings.seed) for n in stage}
     firsts = {name: sample.openings for name, sample in samples.items()}
     with observing(replay, samples, openings=False), observing(replay, firsts, openings=True):
         replay.rehearse()
     chosen: dict[str, Any] = {}
     for names in stage:
         for name in names if samples[names[0]].moments.count else ():
-            chosen[name], gain = choose(
-                job.original.get_submodule(name), samples[names[0]], hardware, settings
-            )
+            chosen[name], gain = choose(job.original.get_submodule(name), samples[names[0]], hardware, settings)
             parts = [part for part, used in (chosen[name].parts if chosen[name] else {}).items() if used]
             job.record.layers[name] = {"preconditioner": parts, "preconditioned_error": gain}
     return chosen

@@ -39,9 +39,7 @@ def _dac(scaled: Lanes, levels: int) -> Lanes:
 
 
 @numba.njit(cache=True, parallel=True, nogil=True)
-def drive(
-    x: Floats, start: int, alpha: float, levels: int, distance: Floats, u: NDArray, extra: NDArray
-) -> None:
+def drive(x: Floats, start: int, alpha: float, levels: int, distance: Floats, u: NDArray, extra: NDArray) -> None:
     """u = DAC(x / alpha) for the inputs from `start` on. `extra` gets u^2, |u| and u times `distance`, stacked."""
     tokens = len(x)
     for token in numba.prange(tokens):
@@ -124,9 +122,7 @@ def _bend(level: Lanes, table: Floats) -> Lanes:
 
 
 @numba.njit(cache=True, parallel=True, nogil=True)
-def read_gradient(
-    gradient: Floats, start: int, columns: Floats, bound: float, slopes: NDArray, out: NDArray
-) -> Floats:
+def read_gradient(gradient: Floats, start: int, columns: Floats, bound: float, slopes: NDArray, out: NDArray) -> Floats:
     """Write the gradient of the bit-line sums to `out`, and return each column's sum of gradient x slope."""
     tokens, width = out.shape
     bands, kinds = (tokens + _BAND - 1) // _BAND, len(slopes) // tokens
@@ -151,9 +147,7 @@ def read_gradient(
 
 
 @numba.njit(cache=True, parallel=True, nogil=True)
-def drive_gradient(
-    x: Floats, start: int, alpha: float, levels: int, gradient: NDArray, out: Floats
-) -> Floats:
+def drive_gradient(x: Floats, start: int, alpha: float, levels: int, gradient: NDArray, out: Floats) -> Floats:
     """Add the gradient of x to `out`, straight through the rounding. Returns terms of log alpha's gradient."""
     terms = np.empty((len(x), LANES), np.float32)
     for token in numba.prange(len(x)):
@@ -162,8 +156,6 @@ def drive_gradient(
             scaled, own = load(x, token, start + row) * (1 / alpha), load(gradient, token, row)
             clipped = magnitude(scaled) > (1 if levels else np.inf)
             total += own * (_dac(scaled, levels) - where(clipped, 0, scaled))
-            store(
-                out, token, start + row, load(out, token, start + row) + where(clipped, 0, own * (1 / alpha))
-            )
+            store(out, token, start + row, load(out, token, start + row) + where(clipped, 0, own * (1 / alpha)))
         store(terms, token, 0, total)
     return terms

@@ -42,9 +42,7 @@ class Crossbar:
         self.compensation = 1.0
         if hardware.cells.drift_compensation:
             # The wires take the same share before and after, so the costly circuit is left out of the ratio.
-            bare = (
-                hardware.changed(wires={"model": "none"}) if hardware.wires.model == "kirchhoff" else hardware
-            )
+            bare = hardware.changed(wires={"model": "none"}) if hardware.wires.model == "kirchhoff" else hardware
             aged = self.weights if bare is hardware else weights_from(conductances.aged, bare)
             noise = Noise(key, "compensation").normal(weights)
             self.compensation = self._level(weights_from(conductances.programmed, bare), noise) / self._level(
@@ -69,9 +67,7 @@ class Crossbar:
         adc, spread = self.hardware.adc, self.hardware.noise
         answers = weights.abs().mul_(spread.read**2).add_(spread.output**2).sqrt_().mul_(noise).add_(weights)
         step = adc.range / adc.levels
-        answers = (
-            answers.div_(step).round_().clamp_(-adc.levels, adc.levels).mul_(step) if adc.enabled else answers
-        )
+        answers = answers.div_(step).round_().clamp_(-adc.levels, adc.levels).mul_(step) if adc.enabled else answers
         return max(float(answers.abs_().mean()), 1e-4)
 
     def effective(self) -> Tensor:
@@ -99,7 +95,9 @@ class Crossbar:
 
         Where output noise dithers the ADC, a search replaces the rounding by noise of the same power. The
         metric is then smooth in the ranges. It also takes the main product in the quicker type, whose error is
-        far below that noise, and leaves out a slight IR drop, which costs two more products. Returns as many `slopes` as asked, for `gradients`.
+        far below that noise, and leaves out a slight IR drop, which costs two more products.
+
+        Returns as many `slopes` as asked, for `gradients`.
         """
         hardware, tokens, (columns, rows) = self.hardware, len(x), self.weights.shape
         step = setting.adc_range / hardware.adc.levels if hardware.adc.enabled else 0.0
@@ -108,9 +106,7 @@ class Crossbar:
         droop = 0.0 if smooth and self._slight_droop else self._droop
         u = torch.empty(tokens, rows, dtype=weights.dtype)
         extra = torch.empty(tokens * (3 if droop else bool(hardware.noise.read)), rows, dtype=ROUGH)
-        converters.drive(
-            x, first_input, setting.alpha, self._levels, self._distance, as_array(u), as_array(extra)
-        )
+        converters.drive(x, first_input, setting.alpha, self._levels, self._distance, as_array(u), as_array(extra))
 
         sums = product(u, weights)
         loads = product(extra[: 2 * tokens], self._magnitudes) if len(extra) else _NOTHING
@@ -126,9 +122,7 @@ class Crossbar:
             key=key_of(self.key, draw),
         )
         products = map(as_array, (sums, loads, far))
-        converters.read(
-            *products, constants, self._columns(setting), self._transfer, out, first_output, as_array(kept)
-        )
+        converters.read(*products, constants, self._columns(setting), self._transfer, out, first_output, as_array(kept))
         return kept
 
     def gradients(

@@ -187,9 +187,7 @@ class CmoReram(Device):
     paired: ClassVar[bool] = False
 
     def program(self, target: Tensor, noise: Noise) -> Tensor:
-        spread = _polynomial(
-            target, (0.00081107, 0.00106879) if self.window == "narrow" else (0.0112185, 0.0112903)
-        )
+        spread = _polynomial(target, (0.00081107, 0.00106879) if self.window == "narrow" else (0.0112185, 0.0112903))
         return target.addcmul(spread, noise.normal(target))
 
     def read(self, target: Tensor, programmed: Tensor, age: float, noise: Noise) -> Tensor:
@@ -202,9 +200,7 @@ class CmoReram(Device):
 
     def check_age(self, age: float) -> None:
         if 0 < age < 1:
-            raise ValueError(
-                "reram-cmo relaxes by a law that holds from 1 s on; use an age of 0, or 1 or more"
-            )
+            raise ValueError("reram-cmo relaxes by a law that holds from 1 s on; use an age of 0, or 1 or more")
 
 
 class Measured(Device):

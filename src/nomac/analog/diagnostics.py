@@ -37,9 +37,7 @@ class _Tally:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
 
-    def add(
-        self, layer: AnalogLayer, tile: Tile, x: Tensor, real: Tensor | None, gradient: Tensor | None
-    ) -> None:
+    def add(self, layer: AnalogLayer, tile: Tile, x: Tensor, real: Tensor | None, gradient: Tensor | None) -> None:
         alpha, (weights, scale) = layer.ranges()[tile.row, tile.column].item(), layer.tile_weights(tile)
         out = torch.zeros(len(x), layer.geometry.outputs)
         layer.run_tile(tile, x.numpy(), alpha, out.numpy())
@@ -86,9 +84,7 @@ class _Tally:
 
 
 def _some(values: Tensor) -> Tensor:
-    picks = torch.randint(
-        values.numel(), (min(_VALUES, values.numel()),), generator=torch.Generator().manual_seed(0)
-    )
+    picks = torch.randint(values.numel(), (min(_VALUES, values.numel()),), generator=torch.Generator().manual_seed(0))
     return values.take(picks)
 
 
@@ -104,9 +100,7 @@ def diagnose(job: Job, batches: list[Batch]) -> None:
             if gradient is not None:
                 gradient = layer.geometry.unfold_output(gradient).float()
             for tile in layer.tiles:
-                tallies[layer.name, tile.index].add(
-                    layer, tile, vectors[tile.group], batch.unpadded(shape), gradient
-                )
+                tallies[layer.name, tile.index].add(layer, tile, vectors[tile.group], batch.unpadded(shape), gradient)
 
     blame = sum(tally.sums["blame"] for tally in tallies.values())
     for name, layer in layers.items():
@@ -142,7 +136,5 @@ def _calls(
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
         loss = choose_metric(None, reference)(batch.run(job.model), reference, batch)
-    gradients = (
-        torch.autograd.grad(loss, probes, allow_unused=True) if loss.requires_grad else [None] * len(calls)
-    )
+    gradients = torch.autograd.grad(loss, probes, allow_unused=True) if loss.requires_grad else [None] * len(calls)
     return [(*call, gradient) for call, gradient in zip(calls, gradients, strict=True)]

@@ -26,9 +26,7 @@ _SIGNIFICANCE = 2.0
 Scores = list[float]
 
 
-def greedy(
-    job: Job, judge: Judge, settings: AnalogSettings, rule: str | None, bench: Bench | None
-) -> list[float]:
+def greedy(job: Job, judge: Judge, settings: AnalogSettings, rule: str | None, bench: Bench | None) -> list[float]:
     """Search every tile's range. Returns the score at the start and after each layer.
 
     With a `rule`, each layer's ranges start anew from what the finished layers before it now give it.
@@ -46,9 +44,7 @@ def greedy(
         with bench.running(layers.values(), job.record.notes) if bench else nullcontext():
             scores: Scores = []
             for layer in track(order, "Searching ranges", len(layers)):
-                if not (
-                    tiles := [tile for tile in layer.tiles if not (bench and bench.restore(layer, tile))]
-                ):
+                if not (tiles := [tile for tile in layer.tiles if not (bench and bench.restore(layer, tile))]):
                     continue
                 if bench or not scores:
                     scores = measure()

@@ -112,9 +112,7 @@ class Hardware(Section):
         for key, value in changes.items():
             old = fields.get(key)
             same_kind = (
-                isinstance(old, dict)
-                and isinstance(value, dict)
-                and value.get("kind") in (None, old.get("kind"))
+                isinstance(old, dict) and isinstance(value, dict) and value.get("kind") in (None, old.get("kind"))
             )
             fields[key] = old | value if same_kind else value
         with validating(f"hardware {fields['name']}"):
@@ -123,14 +121,10 @@ class Hardware(Section):
     def to_toml(self) -> str:
         def lines(fields: dict[str, Any]) -> str:
             plain = {key: value for key, value in fields.items() if not isinstance(value, dict)}
-            return "".join(
-                f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in plain.items()
-            )
+            return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in plain.items())
 
         fields = self.model_dump(mode="json")
-        return lines(fields) + "".join(
-            f"\n[{k}]\n{lines(v)}" for k, v in fields.items() if isinstance(v, dict)
-        )
+        return lines(fields) + "".join(f"\n[{k}]\n{lines(v)}" for k, v in fields.items() if isinstance(v, dict))
 
     @field_validator("age", mode="before")
     @classmethod
@@ -143,9 +137,7 @@ class Hardware(Section):
         if not isinstance(device, dict):
             return device
         if (kind := str(device.get("kind"))) not in DEVICES:
-            raise ValueError(
-                f"kind {kind!r} is not one of {', '.join(DEVICES)}; import your own device first"
-            )
+            raise ValueError(f"kind {kind!r} is not one of {', '.join(DEVICES)}; import your own device first")
         return DEVICES[kind](**device)
 
     @model_validator(mode="after")
@@ -166,8 +158,7 @@ _QUIET: dict[str, Any] = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "standard": {},
-    "ideal": _QUIET
-    | {"dac": {"enabled": False}, "noise": {"output": 0, "read": 0}, "device": {"kind": "ideal"}},
+    "ideal": _QUIET | {"dac": {"enabled": False}, "noise": {"output": 0, "read": 0}, "device": {"kind": "ideal"}},
     "gaussian": _QUIET | {"noise": {"output": 0.1, "read": 0}, "device": {"kind": "gaussian"}},
     "hermes": {"device": {"kind": "hermes"}},
     "reram-wan": {"device": {"kind": "reram-wan"}, "age": 86_400, "cells": {"drift_compensation": False}},
@@ -191,9 +182,7 @@ def load_hardware(source: HardwareLike) -> Hardware:
     except tomllib.TOMLDecodeError as error:
         raise NomacError(f"{path} is not valid TOML: {error}.") from None
     if (preset := str(fields.pop("preset", "standard"))) not in PRESETS:
-        raise NomacError(
-            f"Invalid hardware {path.name}: preset: {preset!r} is not one of {', '.join(PRESETS)}"
-        )
+        raise NomacError(f"Invalid hardware {path.name}: preset: {preset!r} is not one of {', '.join(PRESETS)}")
     if isinstance(device := fields.get("device"), dict) and "table" in device:
         fields["device"] = _fit_table(path.parent / str(device.pop("table"))).model_dump() | device
     return load_hardware(preset).changed(**{"name": path.name} | fields)

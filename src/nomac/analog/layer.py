@@ -27,9 +27,7 @@ class AnalogLayer(MatrixLayer):
     bias: Tensor | None
     input_range: Tensor  # [row of tiles, column of tiles]
     adc_range: Tensor | None  # the same shape, where it was set
-    column_top: (
-        Tensor | None
-    )  # [row of tiles, outputs]: top conductances as shares of g_max, where they were set
+    column_top: Tensor | None  # [row of tiles, outputs]: top conductances as shares of g_max, where they were set
 
     def __init__(
         self, source: nn.Module, name: str, hardware: Hardware, preconditioner: Preconditioner | None = None
@@ -71,9 +69,7 @@ class AnalogLayer(MatrixLayer):
         weight = torch.empty(self.geometry.outputs, self.tiles[-1].inputs.stop)
         for tile in self.tiles:
             state = self._state(tile)
-            weight[tile.outputs, tile.inputs] = (
-                state.crossbar.effective() * torch.from_numpy(state.scale)[:, None]
-            )
+            weight[tile.outputs, tile.inputs] = state.crossbar.effective() * torch.from_numpy(state.scale)[:, None]
         if not self.preconditioner:
             return weight, self.offset()
         weight = self.preconditioner.original_weights(weight)
@@ -165,9 +161,7 @@ class AnalogLayer(MatrixLayer):
                 state.alpha = alpha
             answer = torch.as_tensor(self.chip.multiply(name, torch.tensor(x[:, tile.inputs]))).detach().cpu()
             if answer.shape != (len(x), len(state.scale)) or not answer.isfinite().all():
-                raise NomacError(
-                    f"The chip must answer {name} with {len(x)} x {len(state.scale)} finite numbers."
-                )
+                raise NomacError(f"The chip must answer {name} with {len(x)} x {len(state.scale)} finite numbers.")
             out[:, tile.outputs] += answer.numpy() * state.scale
             return None
         threads()

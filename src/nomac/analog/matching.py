@@ -27,9 +27,7 @@ def match_hardware(chip: Chip, like: HardwareLike = "standard", tiles: int = 4, 
     found = {key: torch.stack([probe[key] for probe in probes]) for key in probes[0]}
     gain = found["gain"].mean().item()
     if not gain > 0.05:
-        raise NomacError(
-            f"The chip's answers do not follow its weights (a gain of {gain:.2g}). Check `multiply`."
-        )
+        raise NomacError(f"The chip's answers do not follow its weights (a gain of {gain:.2g}). Check `multiply`.")
 
     def root(variance: Tensor) -> float:
         return math.sqrt(max(0.0, variance.mean().item()))

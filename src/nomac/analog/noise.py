@@ -55,9 +55,7 @@ def normal(key: int, position: int) -> Lanes:
     )
     # Abramowitz and Stegun 26.2.23, which is within 4.5e-4.
     t = sqrt(-2 * log)
-    size = t - (2.515517 + t * (0.802853 + t * 0.010328)) / (
-        1 + t * (1.432788 + t * (0.189269 + t * 0.001308))
-    )
+    size = t - (2.515517 + t * (0.802853 + t * 0.010328)) / (1 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
     return where(to_float(word & 1) > 0, size, 0 - size)
 
 

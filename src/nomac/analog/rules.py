@@ -47,9 +47,7 @@ class RangeRule:
         """With a `bench`, tiles in its journal are skipped, and `snr` adds the others to it."""
         sample = self._sample.vectors if self._sample else torch.empty(0)
         if self.settings.inputs == "fitted":
-            drawn, self.distribution = draw_fitted(
-                sample, _DRAWN_BATCHES * _SAMPLED_TOKENS, self.settings.seed
-            )
+            drawn, self.distribution = draw_fitted(sample, _DRAWN_BATCHES * _SAMPLED_TOKENS, self.settings.seed)
             for sample in drawn.split(_SAMPLED_TOKENS, 1):
                 self._count(sample)
             sample = sample.contiguous()
@@ -67,9 +65,7 @@ class RangeRule:
                 if bench and self.settings.method == "snr":
                     bench.finish(layer, tile)
         if self.settings.fit_adc:
-            bounds = [
-                _adc_range(layer, tile, sample[tile.group], self.settings.quantile) for tile in layer.tiles
-            ]
+            bounds = [_adc_range(layer, tile, sample[tile.group], self.settings.quantile) for tile in layer.tiles]
             layer.adc_range = torch.tensor(bounds).view_as(layer.input_range)
         self._magnitudes.clear()
         self._sample = None
@@ -79,9 +75,7 @@ class RangeRule:
             part = x[key[0], :, inputs]
             if self.rule == "ema":
                 largest = part.abs().max().item()
-                self._averages[key] = (
-                    _EMA_DECAY * self._averages.get(key, largest) + (1 - _EMA_DECAY) * largest
-                )
+                self._averages[key] = _EMA_DECAY * self._averages.get(key, largest) + (1 - _EMA_DECAY) * largest
             else:
                 self._magnitudes[key](part)
 
@@ -113,9 +107,7 @@ def range_for_snr(layer: AnalogLayer, tile: Tile, x: Floats, decibels: float) ->
     live, alpha = scale > 0, layer.input_range[tile.row, tile.column].item()
     if not live.any() or not x[:, tile.inputs].any():
         return alpha
-    silence = respond(layer, tile, np.zeros((256, x.shape[1]), np.float32), alpha)[:, live] / (
-        alpha * scale[live]
-    )
+    silence = respond(layer, tile, np.zeros((256, x.shape[1]), np.float32), alpha)[:, live] / (alpha * scale[live])
     rounding = (layer.adc_range_of(tile) / hardware.adc.levels) ** 2 / 12 * hardware.adc.enabled
     heard = float(silence.var(0, ddof=1).mean())
     if not (noise := max(heard, rounding)):

@@ -53,7 +53,5 @@ class Judge:
         try:
             scores = [float(self.metric(*row)) for row in rows]
         except TypeError as error:
-            raise NomacError(
-                f"A metric takes (output, reference, batch) and returns a number: {error}"
-            ) from error
+            raise NomacError(f"A metric takes (output, reference, batch) and returns a number: {error}") from error
         return sum(score * size for score, size in zip(scores, self.sizes, strict=True)) / sum(self.sizes)

@@ -73,8 +73,6 @@ def tune(job: Job, settings: AnalogSettings) -> list[float]:
         batches = _shuffled(training, settings.seed)
         for step in track(range(1, settings.steps + 1), "Tuning ranges"):
             use(chips[step % len(chips)], len(held) + step)
-            for knob in knobs:
-                knob.set(knob.log)
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * (1 + math.cos(math.pi * (step - 1) / settings.steps)) / 2
             _descend(job, judge, next(batches), optimizer, knobs)
@@ -104,17 +102,15 @@ def _knobs(layer: AnalogLayer, hardware: Hardware) -> Iterator[_Knob]:
         yield _Knob(layer, name, value.log().requires_grad_())
 
 
-def _descend(
-    job: Job, judge: Judge, batch: Batch, optimizer: torch.optim.Optimizer, knobs: list[_Knob]
-) -> None:
+def _descend(job: Job, judge: Judge, batch: Batch, optimizer: torch.optim.Optimizer, knobs: list[_Knob]) -> None:
     with torch.no_grad():
         reference = batch.run(job.original)
     with torch.enable_grad():
+        for knob in knobs:
+            knob.set(knob.log)
         loss = judge.metric(batch.run(job.model), reference, batch)
     if not (isinstance(loss, Tensor) and loss.requires_grad):
-        raise NomacError(
-            "The metric or the model passes no gradient, which tune needs. Use the method greedy."
-        )
+        raise NomacError("The metric or the model passes no gradient, which tune needs. Use the method greedy.")
     optimizer.zero_grad()
     loss.backward()
     # Each batch gets the same say. Otherwise one hard batch would silence Adam for many steps.

@@ -5,9 +5,7 @@ import typer
 from nomac.cli.options import Data, Json, Model, Output, convert, with_settings
 from nomac.settings import AnalogSettings
 
-Hardware = Annotated[
-    str, typer.Option(help="standard, ideal, gaussian, hermes, reram-wan, reram-cmo, or a TOML file.")
-]
+Hardware = Annotated[str, typer.Option(help="standard, ideal, gaussian, hermes, reram-wan, reram-cmo, or a TOML file.")]
 
 
 @with_settings(AnalogSettings)

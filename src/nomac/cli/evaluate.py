@@ -14,19 +14,13 @@ def evaluate(
     folder: Folder,
     data: Annotated[Path, Option(help="A text file, a table or an image folder.")],
     labels: Labels = None,
-    samples: Annotated[
-        int | None, Option(min=1, help="Take this many, evenly spaced. By default all.")
-    ] = None,
-    seq_len: Annotated[
-        int | None, Option(min=2, help="Tokens in a text window, and at most in a row.")
-    ] = None,
+    samples: Annotated[int | None, Option(min=1, help="Take this many, evenly spaced. By default all.")] = None,
+    seq_len: Annotated[int | None, Option(min=2, help="Tokens in a text window, and at most in a row.")] = None,
     reference: Annotated[str | None, Option(help="The float model, if it has moved.")] = None,
     hardware: Annotated[list[str] | None, Option(help="Another preset or TOML file. Repeatable.")] = None,
     ages: Annotated[list[str] | None, Option(help="Ages of the chip, such as 1h,1d,1y.")] = None,
     seeds: Annotated[int, Option(min=1, help="How many simulated chips to average over.")] = 3,
-    register_bits: Annotated[
-        int | None, Option(min=4, max=24, help="Round ranges and scales, as export does.")
-    ] = None,
+    register_bits: Annotated[int | None, Option(min=4, max=24, help="Round ranges and scales, as export does.")] = None,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity or accuracy, and KL and agreement against the float model."""

@@ -9,19 +9,11 @@ from nomac.settings import ExportForm
 
 def export(
     folder: Folder,
-    to: Annotated[
-        ExportForm, Option(help="memory is for shift models; all but it and transformers, for analog.")
-    ],
-    output: Annotated[
-        Path, Option("--output", "-o", help="A file for spice and aihwkit, otherwise a folder.")
-    ],
+    to: Annotated[ExportForm, Option(help="memory is for shift models; all but it and transformers, for analog.")],
+    output: Annotated[Path, Option("--output", "-o", help="A file for spice and aihwkit, otherwise a folder.")],
     layer: Annotated[str | None, Option(help="For memory and spice. By default the first.")] = None,
-    tile: Annotated[
-        tuple[int, int] | None, Option(metavar="ROW COLUMN", help="For spice. By default 0 0.")
-    ] = None,
-    input: Annotated[
-        Path | None, Option(help="For spice: a table whose column 'input' has a value a row.")
-    ] = None,
+    tile: Annotated[tuple[int, int] | None, Option(metavar="ROW COLUMN", help="For spice. By default 0 0.")] = None,
+    input: Annotated[Path | None, Option(help="For spice: a table whose column 'input' has a value a row.")] = None,
     register_bits: Annotated[int | None, Option(min=4, max=24, help="For registers. By default 16.")] = None,
     as_json: Json = False,
 ) -> None:

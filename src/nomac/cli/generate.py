@@ -29,9 +29,7 @@ def generate(
     length = tokens["input_ids"].shape[1]
     room = context_length(model, None, length + max_tokens) - length
     if not length or room < 1:
-        raise NomacError(
-            "The prompt is empty." if not length else "The prompt fills all of the model's positions."
-        )
+        raise NomacError("The prompt is empty." if not length else "The prompt fills all of the model's positions.")
 
     torch.manual_seed(seed)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -30,9 +30,7 @@ def with_settings(settings: type[Settings]) -> Callable[[Callable], Callable]:
             field = settings.model_fields[name]
             kind = Annotated[_plain(field.annotation), typer.Option(help=field.description)]  # type: ignore[valid-type]
             parameters.append(
-                inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=kind
-                )
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=kind)
             )
         command.__signature__ = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -8,9 +8,7 @@ from nomac.cli.options import Json, Labels, show
 
 def report(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Folders from quantize or calibrate.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path("report.html"),
     data: Annotated[Path | None, Option(help="Unseen data to measure quality on.")] = None,
     labels: Labels = None,
     samples: Annotated[int, Option(min=1, help="How many windows, rows or images of it.")] = 32,

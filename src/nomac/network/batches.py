@@ -100,9 +100,7 @@ def batches_of(data: Iterable[Any], model: nn.Module, samples: int | None = None
 
 
 def _as_batch(item: Any, model: nn.Module) -> Batch:
-    item = tree_map_only(
-        Tensor, lambda t: t.detach().cpu(), dict(item) if isinstance(item, Mapping) else item
-    )
+    item = tree_map_only(Tensor, lambda t: t.detach().cpu(), dict(item) if isinstance(item, Mapping) else item)
     if not tensors_in(item):
         raise NomacError(
             f"A batch must be a tensor, a tuple of arguments or a dict of keywords, not {type(item).__name__} "
@@ -157,6 +155,4 @@ def hold_back(batches: list[Batch], most: int = 4) -> tuple[list[Batch], list[Ba
         return [batches[0].take(slice(split))], [held]
     count = min(most, max(1, len(batches) // 6))
     chosen = {(2 * index + 1) * len(batches) // (2 * count) for index in range(count)}
-    return [batch for index, batch in enumerate(batches) if index not in chosen], [
-        batches[i] for i in sorted(chosen)
-    ]
+    return [batch for index, batch in enumerate(batches) if index not in chosen], [batches[i] for i in sorted(chosen)]

@@ -64,9 +64,7 @@ class Job:
             figures = {"l2": 10 ** (metrics.negative_snr(output, reference, batch) / 20)}
             if metrics.has_logits(reference):
                 figures["kl"] = metrics.kl(output, reference, batch)
-            self.record.totals["fit"] = {
-                key: value.item() for key, value in figures.items() if value.isfinite()
-            }
+            self.record.totals["fit"] = {key: value.item() for key, value in figures.items() if value.isfinite()}
 
     def finish(self) -> nn.Module:
         return_weights(self.model)
@@ -105,21 +103,15 @@ def start(
             "from Python, pass batches of the model's inputs."
         )
     if isinstance(data, str | os.PathLike):
-        data = readers.read(
-            Path(data), model, settings.samples, settings.seq_len, calibrating=True, labelled=labelled
-        )
+        data = readers.read(Path(data), model, settings.samples, settings.seq_len, calibrating=True, labelled=labelled)
     batches = []
     if data is not None:
-        batches = list(
-            islice(batches_of(data, original, settings.samples), None if settings.samples else MOST_BATCHES)
-        )
+        batches = list(islice(batches_of(data, original, settings.samples), None if settings.samples else MOST_BATCHES))
 
     example = batches[0] if batches else None
     if not batches and is_causal(model):
         example = next(
-            batches_of(
-                torch.zeros(1, context_length(model, None, _SAMPLED_LENGTH), dtype=torch.long), original
-            )
+            batches_of(torch.zeros(1, context_length(model, None, _SAMPLED_LENGTH), dtype=torch.long), original)
         )
     layers, left = select(original, example, settings.include, settings.exclude, settings.include_head)
 

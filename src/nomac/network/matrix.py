@@ -49,9 +49,7 @@ class Geometry:
         if any(window.padding):
             x = F.pad(x, window.padding, window.mode)
         channel = x.ndim - axes - 1
-        for axis, (size, stride, gap) in enumerate(
-            zip(window.size, window.stride, window.dilation, strict=True)
-        ):
+        for axis, (size, stride, gap) in enumerate(zip(window.size, window.stride, window.dilation, strict=True)):
             x = x.unfold(channel + 1 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
         x = x.movedim(channel, -axes - 1)  # [batch, *positions, channels, *window]
         shape = x.shape[: -axes - 1]
@@ -59,9 +57,7 @@ class Geometry:
 
     def unfold_output(self, y: Tensor) -> Tensor:
         """The inverse of `fold`."""
-        return (y if self.window is None else y.movedim(-len(self.window.size) - 1, -1)).reshape(
-            -1, self.outputs
-        )
+        return (y if self.window is None else y.movedim(-len(self.window.size) - 1, -1)).reshape(-1, self.outputs)
 
     def fold(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
         """[tokens, outputs] to the layer's output."""
@@ -170,8 +166,6 @@ def find_layer(model: nn.Module, name: str | None) -> tuple[str, Any]:
     """A converted layer by its name, or the first."""
     layers = converted_layers(model)
     if name is not None and name not in layers:
-        raise NomacError(
-            f"{name!r} is no converted layer. Their names look like: {', '.join(list(layers)[:3])}"
-        )
+        raise NomacError(f"{name!r} is no converted layer. Their names look like: {', '.join(list(layers)[:3])}")
     name = next(iter(layers)) if name is None else name
     return name, layers[name]

@@ -91,9 +91,7 @@ def surprises(output: Any, batch: Batch) -> Tensor:
         raise NomacError("Perplexity needs a causal language model, and batches with input_ids.")
     real = batch.kwargs.get("attention_mask", torch.ones_like(tokens)).bool()
     scored = F.pad(real[:, 1:] & real[:, :-1], (0, 1)).flatten()
-    return F.cross_entropy(logits.flatten(0, 1).float(), tokens.roll(-1, 1).flatten(), reduction="none")[
-        scored
-    ]
+    return F.cross_entropy(logits.flatten(0, 1).float(), tokens.roll(-1, 1).flatten(), reduction="none")[scored]
 
 
 METRICS: dict[str, Metric] = {

@@ -53,9 +53,7 @@ def load_pretrained(name: str | Path, kind: Any = None, dtype: torch.dtype | Non
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise NomacError("it is already quantized. Start from the float model.")
-        kind = kind or (
-            model_class(config.architectures[0]) if config.architectures else transformers.AutoModel
-        )
+        kind = kind or (model_class(config.architectures[0]) if config.architectures else transformers.AutoModel)
         model, report = kind.from_pretrained(
             name,
             dtype=dtype or "auto",

@@ -38,9 +38,7 @@ def sample_text(model: Any, samples: int, length: int, seed: int) -> Tensor:
     try:
         with QuickProducts():
             prompts = (torch.full((size, 1), start) for size in sizes)
-            texts = [
-                model.generate(p, attention_mask=torch.ones_like(p), logits_processor=[draw]) for p in prompts
-            ]
+            texts = [model.generate(p, attention_mask=torch.ones_like(p), logits_processor=[draw]) for p in prompts]
     finally:
         model.generation_config = own
     next(ticks, None)

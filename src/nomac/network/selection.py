@@ -24,9 +24,7 @@ def select(
         for pattern in patterns:
             if not any(_matches(name, [pattern]) for name in layers):
                 some = ", ".join(list(layers)[1:4])
-                raise NomacError(
-                    f"The {option} pattern {pattern!r} matches no layer. Names look like: {some}"
-                )
+                raise NomacError(f"The {option} pattern {pattern!r} matches no layer. Names look like: {some}")
     heads, embeddings = _heads(model), _embeddings(model)
     read_directly = _read_directly(model, example) if example else set()
 

@@ -54,9 +54,7 @@ def _signature(result: _Vector | None, emit: Callable[..., Any], *kinds: types.T
     common = next((kind for kind in kinds if kind in (_floats, _words)), _floats)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(
-            builder, *(_spread(context, builder, *pair, common) for pair in zip(values, kinds, strict=True))
-        )
+        return emit(builder, *(_spread(context, builder, *pair, common) for pair in zip(values, kinds, strict=True)))
 
     return (result or common)(*kinds), generate
 
@@ -69,9 +67,7 @@ def _binary(operators: list[Any], emit: Callable[..., Any], result: _Vector | No
     operation = intrinsic(lambda context, a, b: _signature(result, emit, a, b))
     for function in operators:
         overload(function)(
-            lambda a, b: (
-                (lambda a, b: operation(a, b)) if isinstance(a, _Vector) or isinstance(b, _Vector) else None
-            )
+            lambda a, b: (lambda a, b: operation(a, b)) if isinstance(a, _Vector) or isinstance(b, _Vector) else None
         )
 
 
@@ -86,9 +82,7 @@ def _arithmetic(name: str) -> Callable[..., Any]:
 
 def _llvm(name: str) -> Callable[..., Any]:
     kind = ir.FunctionType(_floats.ir, [_floats.ir])
-    return lambda b, a: b.call(
-        cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}.v{LANES}f32"), [a]
-    )
+    return lambda b, a: b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}.v{LANES}f32"), [a])
 
 
 _binary([operator.add, operator.iadd], _arithmetic("add"))
@@ -130,9 +124,7 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> tuple[An
     array = context.make_array(kind)(context, builder, values[0])
     row, start = (context.cast(builder, values[k], signature.args[k], types.intp) for k in (1, 2))
     address = cgutils.get_item_pointer(context, builder, kind, array, [row, start], wraparound=False)
-    left = _spread(
-        context, builder, builder.sub(builder.extract_value(array.shape, 1), start), types.intp, _words
-    )
+    left = _spread(context, builder, builder.sub(builder.extract_value(array.shape, 1), start), types.intp, _words)
     return address, builder.icmp_signed("<", _INDEX(list(range(LANES))), left)
 
 
@@ -151,9 +143,7 @@ def load(context: Any, array: Any, row: Any, start: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address, inside = _access(context, builder, signature, values)
         if array.dtype == types.float32:
-            return _masked(
-                builder, f"load.v{LANES}f32", _floats.ir, address, _ALIGN, inside, _floats.ir(None)
-            )
+            return _masked(builder, f"load.v{LANES}f32", _floats.ir, address, _ALIGN, inside, _floats.ir(None))
         halves = _masked(builder, f"load.v{LANES}i16", _HALVES, address, _ALIGN, inside, _HALVES(None))
         return builder.bitcast(builder.shl(builder.zext(halves, _INDEX), _INDEX([16] * LANES)), _floats.ir)
 

@@ -42,9 +42,7 @@ def mark_converted(model: nn.Module, record: Record) -> nn.Module:
 
 
 def _refuse_save_pretrained(*args: object, **kwargs: object) -> None:
-    raise NomacError(
-        "from_pretrained would fill the converted layers at random. Use nomac.save(model, folder)."
-    )
+    raise NomacError("from_pretrained would fill the converted layers at random. Use nomac.save(model, folder).")
 
 
 @contextmanager

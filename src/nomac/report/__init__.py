@@ -11,9 +11,7 @@ from nomac.report import charts, tiles
 from nomac.report.measure import Entry, measure
 
 
-def write_report(
-    folders: list[Path], path: Path, data: Path | None, labels: Path | None, samples: int
-) -> list[Entry]:
+def write_report(folders: list[Path], path: Path, data: Path | None, labels: Path | None, samples: int) -> list[Entry]:
     check_file(path)
     entries = measure(folders, data, labels, samples)
     environment = jinja2.Environment(
@@ -24,9 +22,7 @@ def write_report(
         lstrip_blocks=True,
     )
     environment.filters |= {"amount": summary.amount, "spoken": spoken}
-    page = environment.get_template("page.html").render(
-        entries=entries, summary=summary, charts=charts, tiles=tiles
-    )
+    page = environment.get_template("page.html").render(entries=entries, summary=summary, charts=charts, tiles=tiles)
     with new_file(path) as draft:
         draft.write_text(page, encoding="utf-8")
     return entries

@@ -49,9 +49,7 @@ def by_layer(record: Record, key: str, label: str) -> Markup:
         for index, (name, colour) in enumerate(
             (("first basis alone", "C1"), ("both bases", "C0"))[: record.settings["bases"]]
         ):
-            chart.axes.plot(
-                [layer[key][index] for layer in record.layers.values()], ".", color=colour, label=name
-            )
+            chart.axes.plot([layer[key][index] for layer in record.layers.values()], ".", color=colour, label=name)
         chart.axes.set_ylim(0, chart.axes.get_ylim()[1] * 1.25)
         chart.axes.legend(loc="upper left", ncols=2)
     return chart.html
@@ -88,6 +86,4 @@ def comparison(entries: list[Entry]) -> Markup:
 
 
 def _measure_of(*qualities: dict[str, Any]) -> tuple[str, str]:
-    return (
-        ("kl", "KL from float, nats") if all("kl" in each for each in qualities) else ("l2", "relative error")
-    )
+    return ("kl", "KL from float, nats") if all("kl" in each for each in qualities) else ("l2", "relative error")

@@ -39,9 +39,7 @@ def measure(folders: list[Path], data: Path | None, labels: Path | None, samples
         size = sum((folder / Path(name).name).stat().st_size for name in manifest.tensors)
         record = manifest.record
         quality = record.totals.get("fit", {})
-        entry = Entry(
-            str(folder), record, manifest.hardware, size, quality, "some of the calibration data", []
-        )
+        entry = Entry(str(folder), record, manifest.hardware, size, quality, "some of the calibration data", [])
         if data or (record.totals["causal"] and manifest.architecture and record.source):
             _measure(entry, folder, data, labels, samples)
         entries.append(entry)
@@ -58,14 +56,10 @@ def _measure(entry: Entry, folder: Path, data: Path | None, labels: Path | None,
         return
     batches: Any
     if data:
-        batches = list(
-            readers.read(data, model, samples, None, calibrating=False, labelled=True, labels=labels)
-        )
+        batches = list(readers.read(data, model, samples, None, calibrating=False, labelled=True, labels=labels))
         entry.measured_on = f"{sum(map(len, batches))} samples of {data.name}"
     else:
-        batches = sample_text(
-            original, min(samples, 16), context_length(original, None, 64), _TEXT_SEED
-        ).split(8)
+        batches = sample_text(original, min(samples, 16), context_length(original, None, 64), _TEXT_SEED).split(8)
         entry.measured_on = "new text that the float model wrote"
     entry.quality = evaluate(model, batches, original, seeds=_SEEDS)
     if hardware := entry.hardware:

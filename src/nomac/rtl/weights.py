@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 
 from nomac.rtl.arithmetic import lookup, wire
 from nomac.rtl.digits import Recoding, Terms, cheapest, positional
-from nomac.shift.format import BLOCK, GROUP, PAIRS, STRIDE_BITS, Format, PackedMatrix
+from nomac.shift.format import BLOCK, GROUP, PAIRS, RATIO, STRIDE_BITS, Format, PackedMatrix
 
-# The (c1, c2) that an engine without a scale stage has built in.
-RATIO = (2, 1)
 # A dequantizer's scale is as long as the significand of an fp16 number.
 SCALE_BITS = 11
 

@@ -38,9 +38,7 @@ def allocate(job: Job, layers: dict[str, ShiftLayer], settings: ShiftSettings) -
         return len(layer.packed) * sum(format_for(bits, settings).sections(layer.preconditioner.width))
 
     def error(name: str, bits: int) -> float:
-        own, other = (
-            DECIBELS[f.lattice][f.bases - 1] for f in (layers[name].format, format_for(bits, settings))
-        )
+        own, other = (DECIBELS[f.lattice][f.bases - 1] for f in (layers[name].format, format_for(bits, settings)))
         return harm[name] * 10 ** ((own - other) / 10)
 
     def upgrade(name: str, bits: int) -> tuple[float, str, int]:
@@ -51,9 +49,7 @@ def allocate(job: Job, layers: dict[str, ShiftLayer], settings: ShiftSettings) -
         )
 
     weights, widths = weight_count(layers.values()), dict.fromkeys(layers, 2)
-    spent = stored_bytes(layers.values()).total() + sum(
-        size(name, 2) - layers[name].packed.numel() for name in layers
-    )
+    spent = stored_bytes(layers.values()).total() + sum(size(name, 2) - layers[name].packed.numel() for name in layers)
     assert settings.target_bits
     if spent > (budget := settings.target_bits * weights / 8):
         raise NomacError(f"target_bits must be at least {8 * spent / weights + 0.005:.2f} for this model.")
@@ -81,9 +77,7 @@ def _harm(job: Job, layers: dict[str, ShiftLayer], seed: int) -> dict[str, float
         output = output if output.requires_grad else output + anchor
 
         def add(gradient: Tensor) -> None:
-            harm[name] += (
-                layers[name].geometry.unfold_output(gradient * error).float().sum(1).square().sum().item()
-            )
+            harm[name] += layers[name].geometry.unfold_output(gradient * error).float().sum(1).square().sum().item()
 
         output.register_hook(add)
         return output

@@ -24,7 +24,7 @@ from nomac.shift.layer import ShiftLayer
 from nomac.shift.refine import refine
 
 
-
+@torch.inference_mode(False)  # Some options take gradients, whatever mode the caller is in.
 def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
     """A copy of `model` whose matrix layers hold packed power-of-two weights and run on integers.
 
@@ -40,14 +40,10 @@ def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
     _check_sizes(job, settings)
 
     with torch.no_grad():
-        layers = _convert(
-            job, settings, dict.fromkeys(job.layers, 3 if settings.target_bits else settings.bits)
-        )
+        layers = _convert(job, settings, dict.fromkeys(job.layers, 3 if settings.target_bits else settings.bits))
         if settings.target_bits:
             layers = _convert(job, settings, allocate(job, layers, settings))
-        job.model = replace(
-            job.model, {job.model.get_submodule(name): layer for name, layer in layers.items()}
-        )
+        job.model = replace(job.model, {job.model.get_submodule(name): layer for name, layer in layers.items()})
         if settings.refine:
             job.record.totals["refined"] = refine(job, settings.seed)
     job.measure_fit()
@@ -64,18 +60,12 @@ def _check_sizes(job: Job, settings: ShiftSettings) -> None:
     shapes = {name: geometry_of(job.original.get_submodule(name)) for name in job.layers}
     for name, shape in shapes.items():
         if shape.width > LARGEST_WIDTH:
-            raise NomacError(
-                f"Layer {name!r} has {shape.width} inputs, and the limit is {LARGEST_WIDTH}. Exclude it."
-            )
+            raise NomacError(f"Layer {name!r} has {shape.width} inputs, and the limit is {LARGEST_WIDTH}. Exclude it.")
     smallest = format_for(2, settings)
-    codes = sum(
-        shape.outputs * sum(smallest.sections(padded_width(shape.width))) for shape in shapes.values()
-    )
+    codes = sum(shape.outputs * sum(smallest.sections(padded_width(shape.width))) for shape in shapes.values())
     least = 8 * codes / sum(shape.outputs * shape.width for shape in shapes.values())
     if settings.target_bits and settings.target_bits < least:
-        raise NomacError(
-            f"target_bits is too low: this model's 2-bit codes alone take {least:.2f} bits a weight."
-        )
+        raise NomacError(f"target_bits is too low: this model's 2-bit codes alone take {least:.2f} bits a weight.")
 
 
 def _convert(job: Job, settings: ShiftSettings, bits: dict[str, int]) -> dict[str, ShiftLayer]:
@@ -141,9 +131,7 @@ def _note_thin_data(job: Job, settings: ShiftSettings) -> None:
     if unreached := [name for name, count in counts.items() if not count]:
         job.record.notes.append(f"No sample reached {', '.join(unreached)}; quantized with no data.")
     widths = {name: geometry_of(job.original.get_submodule(name)).width for name in job.layers}
-    if thin := [
-        name for name, count in counts.items() if 0 < count < widths[name] and settings.method != "geo"
-    ]:
+    if thin := [name for name, count in counts.items() if 0 < count < widths[name] and settings.method != "geo"]:
         job.record.notes.append(
             f"The data is thin: {len(thin)} layers saw fewer vectors than they have inputs, such as {thin[0]} "
             f"({counts[thin[0]]} for {widths[thin[0]]}). More data will lower the error."

@@ -24,17 +24,12 @@ def stored_bytes(layers: Iterable[ShiftLayer]) -> Counter[str]:
     for layer in layers:
         sections = layer.format.sections(layer.preconditioner.width)
         counts.update(
-            {
-                use: size * len(layer.packed)
-                for use, size in zip(("codes", "signs", "strides"), sections, strict=True)
-            }
+            {use: size * len(layer.packed) for use, size in zip(("codes", "signs", "strides"), sections, strict=True)}
         )
         for name, tensor in layer.named_buffers():
             if name != "packed" and tensor.data_ptr() not in seen:
                 seen.add(tensor.data_ptr())
-                counts["preconditioner" if "." in name else "bias" if name == "bias" else "scales"] += (
-                    tensor.nbytes
-                )
+                counts["preconditioner" if "." in name else "bias" if name == "bias" else "scales"] += tensor.nbytes
     return counts
 
 

@@ -26,17 +26,13 @@ _PEAK = 3.3  # the largest of some hundreds of Gaussian values, in standard devi
 
 
 def format_for(bits: int, settings: ShiftSettings) -> Format:
-    return Format(
-        _LATTICES[settings.lattice if settings.method == "joint" else "orp"][bits - 2], settings.bases
-    )
+    return Format(_LATTICES[settings.lattice if settings.method == "joint" else "orp"][bits - 2], settings.bases)
 
 
 class Fitting:
     """Making one chooses the preconditioner. With static scales, show it the inputs again before `layers`."""
 
-    def __init__(
-        self, sources: list[nn.Module], moments: Moments, settings: ShiftSettings, language: bool
-    ) -> None:
+    def __init__(self, sources: list[nn.Module], moments: Moments, settings: ShiftSettings, language: bool) -> None:
         self.sources, self.settings = sources, settings
         self.moments = moments if moments.count else None
         self.weights = [weight_of(source).float() for source in sources]
@@ -51,10 +47,7 @@ class Fitting:
         limit, step = activation_limit(self.settings.act_bits), None
         if self._magnitudes.largest:
             # Rounding adds a variance of step^2 / 12.
-            step = (
-                self._magnitudes.best_range(1 / (limit * math.sqrt(12))) / limit
-                or self._magnitudes.largest / limit
-            )
+            step = self._magnitudes.best_range(1 / (limit * math.sqrt(12))) / limit or self._magnitudes.largest / limit
         clip = _CLIPS[self.settings.act_bits] if self._coarse and self.settings.hadamard else 1.0
         # Where each layer has a bias to absorb the error on the mean input, only the variation matters.
         absorbs = self.settings.method == "joint" and all(source.bias is not None for source in self.sources)
@@ -79,13 +72,9 @@ class Fitting:
             rows = torch.cat(self.weights).square_()
             columns = rows.div_(rows.mean(1, keepdim=True).clamp(min=1e-30)).mean(0)
             # Feedback already cancels much of the error on strong channels, so fine activations lean to the weights.
-            on_inputs, on_weights = (
-                (0.25, 0.25) if self._coarse or not (moments and hadamard) else (0.17, 0.4)
-            )
+            on_inputs, on_weights = (0.25, 0.25) if self._coarse or not (moments and hadamard) else (0.17, 0.4)
             power, trust = (
-                (moments.variance, moments.count / (moments.count + 16))
-                if moments
-                else (torch.ones(inputs), 0)
+                (moments.variance, moments.count / (moments.count + 16)) if moments else (torch.ones(inputs), 0)
             )
             scale = balanced_scale(power, columns, (on_inputs * trust, on_weights))
         elif moments:
@@ -96,11 +85,7 @@ class Fitting:
         self, formats: list[Format], centred: bool, step: float | None, relative_step: float
     ) -> list[PackedMatrix]:
         transform, moments, method = self.preconditioner, self.moments, self.settings.method
-        gram = (
-            transform.gram(moments.covariance if centred else moments.gram)
-            if moments and method != "geo"
-            else None
-        )
+        gram = transform.gram(moments.covariance if centred else moments.gram) if moments and method != "geo" else None
         weights = [transform.weights(weight) for weight in self.weights]
         if method != "joint":
             return [orp.solve(weight, format, gram) for weight, format in zip(weights, formats, strict=True)]
@@ -108,9 +93,7 @@ class Fitting:
         noise = 0.0
         if moments and self._coarse:
             power = (
-                (moments.variance * transform.terms()[1].square()).sum().item()
-                * 2**transform.passes
-                / transform.width
+                (moments.variance * transform.terms()[1].square()).sum().item() * 2**transform.passes / transform.width
             )
             noise = (step**2 if step else power * relative_step**2) / 12
         solver = Solver(transform.width, gram, moments.count if moments else 0, noise)
@@ -118,9 +101,7 @@ class Fitting:
         matrices: dict[int, PackedMatrix] = {}
         for format in dict.fromkeys(formats):
             members = [index for index, each in enumerate(formats) if each == format]
-            whole = solver.solve(
-                torch.cat([weights[i] for i in members]), format, grouped=not self.settings.hadamard
-            )
+            whole = solver.solve(torch.cat([weights[i] for i in members]), format, grouped=not self.settings.hadamard)
             matrices.update(zip(members, whole.split([len(weights[i]) for i in members]), strict=True))
         return [matrices[index] for index in range(len(formats))]
 

@@ -23,6 +23,8 @@ BLOCK = 32
 PAIRS = BLOCK // 2
 STRIDE_BITS = 4
 GROUP = 128
+# `joint`'s c1 : c2. The best is near 2.4 : 1, but this is within 0.1 dB of it and costs a chip no multiplier.
+RATIO = (2, 1)
 
 LATTICES: dict[str, tuple[int, ...]] = {
     # ORP's own: powers of two and a zero, which takes the place of the smallest positive level.
@@ -143,9 +145,7 @@ class PackedMatrix:
 
     def take(self, rows: slice) -> "PackedMatrix":
         scales = self.scales[rows] if len(self.scales) > 1 else self.scales
-        return PackedMatrix(
-            self.format, self.width, self.packed[rows].copy(), scales.copy(), self.steps[rows].copy()
-        )
+        return PackedMatrix(self.format, self.width, self.packed[rows].copy(), scales.copy(), self.steps[rows].copy())
 
     def split(self, sizes: list[int]) -> list["PackedMatrix"]:
         return [self.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]

@@ -16,11 +16,8 @@ from nomac.network.matmul import product
 from nomac.network.precondition import Floats
 from nomac.network.threads import threads
 from nomac.shift import orp
-from nomac.shift.format import BLOCK, GROUP, PAIRS, Format, PackedMatrix, Pairs, pack
+from nomac.shift.format import BLOCK, GROUP, PAIRS, RATIO, Format, PackedMatrix, Pairs, pack
 from nomac.shift.kernels.search import plan, search
-
-# c1 : c2. The best ratio is near 2.4 : 1, but this one is within 0.05 dB of it and costs a chip no multiplier.
-RATIO = (2, 1)
 
 # The top level, in standard deviations of a row, that suits Gaussian weights best: with one basis, and with two.
 _REACH = {
@@ -58,9 +55,7 @@ class Solver:
         self._upper = torch.linalg.cholesky(damped).flip(0, 1)
         own = self._upper.view(blocks, BLOCK, blocks, BLOCK).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
         rows = self._upper.T.reshape(blocks, BLOCK, width)
-        self._feedback = (
-            torch.linalg.solve_triangular(own.mT, rows, upper=False).reshape(width, width).contiguous()
-        )
+        self._feedback = torch.linalg.solve_triangular(own.mT, rows, upper=False).reshape(width, width).contiguous()
         self._metrics = (own.double() @ own.double().mT).numpy() / level
 
     def solve(self, weight: Tensor, format: Format, grouped: bool) -> PackedMatrix:
@@ -71,16 +66,17 @@ class Solver:
         reach = _HEADROOM * _REACH[format.lattice][format.bases - 1] / math.hypot(*ratio) / format.top
         most = format.scale_limit // ratio[0] if grouped else 1
         if grouped:
-            steps = torch.stack([_trial_units(part, reach, ratio, format)[-1] for part in targets.split(GROUP)]).amax(0) / most
+            steps = (
+                torch.stack([_trial_units(part, reach, ratio, format)[-1] for part in targets.split(GROUP)]).amax(0)
+                / most
+            )
         else:
             steps = targets.square().mean(0).sqrt() * reach
         steps = steps.bfloat16().float()
         safe = torch.where(steps > 0, steps, 1)
 
         threads()
-        search = _Search(
-            format, ratio, self._feedback, *plan(self._metrics, PAIRS if format.bases == 2 else 1)
-        )
+        search = _Search(format, ratio, self._feedback, *plan(self._metrics, PAIRS if format.bases == 2 else 1))
         errors, found, multiples = torch.empty(width, rows), [], []
         for start in range(0, width, GROUP):
             span = slice(start, start + GROUP)

@@ -60,9 +60,7 @@ def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tenso
     normal = torch.zeros(rows, groups, 2, groups, 2)
     for group in range(groups):
         start, end = group * GROUP, (group + 1) * GROUP
-        image = product(bases[:, group].flatten(0, 1), gram[:end, start:end]).view(
-            rows, 2, group + 1, 1, GROUP
-        )
+        image = product(bases[:, group].flatten(0, 1), gram[:end, start:end]).view(rows, 2, group + 1, 1, GROUP)
         normal[:, group, :, : group + 1] = torch.linalg.vecdot(image, bases[:, None, : group + 1])
     normal = normal.view(rows, 2 * groups, 2 * groups).double()
     normal = normal.tril() + normal.tril(-1).mT

@@ -65,9 +65,7 @@ def refine(job: Job, seed: int) -> list[float]:
 
     before = score()
     model = replace(job.model, dict(swaps))
-    optimizer = torch.optim.Adam(
-        [*gains.values(), *(t for s in swaps.values() for t in (s.steps, s.shifts))], _RATE
-    )
+    optimizer = torch.optim.Adam([*gains.values(), *(t for s in swaps.values() for t in (s.steps, s.shifts))], _RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     batches = itertools.cycle(random.Random(seed).sample(training, len(training)))
     for _ in track(range(_STEPS), "Refining scales"):

@@ -43,7 +43,8 @@ static const {{ word }} nomac_scales_{{ loop.index0 }}[] = {{ "{" }}{{ tile.scal
 
 static const nomac_tile nomac_tiles[NOMAC_TILE_COUNT] = {
 {% for tile in tiles %}
-    {"{{ quoted(tile.layer) }}", {% for field in fields %}{{ tile[field] }}, {% endfor %}nomac_scales_{{ loop.index0 }}},
+    {"{{ quoted(tile.layer) }}", {% for field in fields %}{{ tile[field] }}, {% endfor %}\
+nomac_scales_{{ loop.index0 }}},
 {% endfor %}
 };
 
@@ -76,9 +77,7 @@ def export_registers(model: nn.Module, path: Path, bits: int | None) -> None:
             for tile in tiles:
                 # A spreadsheet would run a name that starts like a formula.
                 name = f"'{tile['layer']}" if tile["layer"].startswith(tuple("=+-@\t\r")) else tile["layer"]
-                writer.writerow(
-                    tile | {"layer": name, "scale_words": " ".join(map(str, tile["scale_words"]))}
-                )
+                writer.writerow(tile | {"layer": name, "scale_words": " ".join(map(str, tile["scale_words"]))})
 
         fields = [field for field in tiles[0] if field not in ("layer", "scale_words")]
         word = "uint16_t" if bits <= 16 else "uint32_t"
@@ -86,9 +85,7 @@ def export_registers(model: nn.Module, path: Path, bits: int | None) -> None:
         (folder / "registers.h").write_text(header, encoding="ascii")
 
 
-def _add_layer(
-    layer: AnalogLayer, bits: int, tiles: list[dict[str, Any]], tensors: dict[str, Tensor]
-) -> None:
+def _add_layer(layer: AnalogLayer, bits: int, tiles: list[dict[str, Any]], tensors: dict[str, Tensor]) -> None:
     ranges, range_shift = to_fixed(layer.ranges(), bits)
     for tile in layer.tiles:
         weights, scale = layer.tile_weights(tile)
@@ -120,6 +117,4 @@ def _add_layer(
 
 
 def _c_string(text: str) -> str:
-    return "".join(
-        chr(b) if b < 128 and (chr(b).isalnum() or chr(b) in "._") else f"\\{b:03o}" for b in text.encode()
-    )
+    return "".join(chr(b) if b < 128 and (chr(b).isalnum() or chr(b) in "._") else f"\\{b:03o}" for b in text.encode())

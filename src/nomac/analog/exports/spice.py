@@ -17,9 +17,7 @@ from nomac.network.matrix import find_layer
 READ_VOLTS = 0.2  # at a full input
 
 
-def export_spice(
-    model: nn.Module, path: Path, name: str | None, place: tuple[int, int], x: Tensor | None
-) -> None:
+def export_spice(model: nn.Module, path: Path, name: str | None, place: tuple[int, int], x: Tensor | None) -> None:
     """`x` is the tile's input in the layer's units. Without it, inputs are drawn across the tile's range."""
     name, layer = find_layer(model, name)
     if (tile := next((tile for tile in layer.tiles if (tile.row, tile.column) == place), None)) is None:
@@ -37,9 +35,7 @@ def export_spice(
     wires = Wires(bit_line=0, word_line=0) if hardware.wires.model == "none" else hardware.wires
     arrays = program(weights, hardware, layer.key(tile)).aged.flatten(0, 1)
     with new_file(path) as draft, draft.open("w", encoding="ascii") as file:
-        file.write(
-            f"* nomac: tile {tile.row},{tile.column} of layer {json.dumps(name)}, {hardware.age:g} s old\n"
-        )
+        file.write(f"* nomac: tile {tile.row},{tile.column} of layer {json.dumps(name)}, {hardware.age:g} s old\n")
         file.writelines(f"{line}\n" for line in netlist(arrays, u * READ_VOLTS, wires))
 
 

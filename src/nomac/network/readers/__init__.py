@@ -41,13 +41,9 @@ def read(
     takes = model.main_input_name
     if takes != ("pixel_values" if path.is_dir() else "input_ids"):
         wanted = {"pixel_values": "a folder of images", "input_ids": "a text file or a table"}
-        raise NomacError(
-            f"This model needs {wanted.get(takes, 'batches of tensors from Python')}, not {path}."
-        )
+        raise NomacError(f"This model needs {wanted.get(takes, 'batches of tensors from Python')}, not {path}.")
     if path.is_dir():
-        images = image_batches(
-            path, model, processor, samples or (_IMAGES if calibrating else None), labelled, labels
-        )
+        images = image_batches(path, model, processor, samples or (_IMAGES if calibrating else None), labelled, labels)
         return Counted(batches_of(images, model), len(images))
 
     length = context_length(model, seq_len, 512)

@@ -11,9 +11,7 @@ from nomac.network.readers.text import read_text
 
 def is_classifier(model: Any) -> bool:
     name = type(model).__name__
-    return (
-        name.endswith(("ForSequenceClassification", "ForImageClassification")) and model.config.num_labels > 1
-    )
+    return name.endswith(("ForSequenceClassification", "ForImageClassification")) and model.config.num_labels > 1
 
 
 def class_indices(labels: list[str], model: Any, names: Path | None) -> list[int]:
@@ -34,7 +32,10 @@ def class_indices(labels: list[str], model: Any, names: Path | None) -> list[int
             loose[_plain(alias)].add(index)
 
     def find(label: str) -> int:
-        if re.fullmatch(r"\d+([.,]\d+)?([eE][+-]?\d{1,2})?", label) and _plain(label) not in exact.keys() | loose.keys():
+        if (
+            re.fullmatch(r"\d+([.,]\d+)?([eE][+-]?\d{1,2})?", label)
+            and _plain(label) not in exact.keys() | loose.keys()
+        ):
             found = {index for index in classes if index == float(label.replace(",", "."))}
         else:
             found = exact.get(_plain(label)) or loose.get(_plain(label), set())

@@ -48,9 +48,7 @@ def read_table(path: Path) -> Table:
     for name in (*columns, label):
         if name and names.count(name) > 1:
             raise NomacError(f"{path} has two columns named {name!r}.")
-    cells = [
-        dict(zip(names, ("" if c is None else str(c).strip() for c in row), strict=False)) for row in rows
-    ]
+    cells = [dict(zip(names, ("" if c is None else str(c).strip() for c in row), strict=False)) for row in rows]
     cells = [row for row in cells if all(row.get(name) for name in columns)]
     if not cells:
         raise NomacError(f"{path} has no rows with text.")
@@ -81,9 +79,7 @@ def row_batches(
     order = sorted(range(len(rows)), key=lambda row: -len(encoded["input_ids"][row]))
     can_pad = tokenizer.pad_token is not None and getattr(model.config, "pad_token_id", None) is not None
     while order:
-        size = (
-            min(_BATCH_ROWS, max(1, _BATCH_TOKENS // len(encoded["input_ids"][order[0]]))) if can_pad else 1
-        )
+        size = min(_BATCH_ROWS, max(1, _BATCH_TOKENS // len(encoded["input_ids"][order[0]]))) if can_pad else 1
         chosen, order = order[:size], order[size:]
         fields = {key: [values[row] for row in chosen] for key, values in encoded.items()}
         batch = dict(tokenizer.pad(fields, padding=can_pad, return_tensors="pt"))
@@ -98,9 +94,7 @@ def read_numbers(path: Path, columns: tuple[str, ...]) -> list[list[float]]:
     if not set(columns) <= set(names := _names(header)):
         raise NomacError(f"{path} needs the columns {' and '.join(columns)}, but has {header}.")
     cells = [
-        [str(row[names.index(name)] if len(row) == len(names) else "") for name in columns]
-        for row in rows
-        if any(row)
+        [str(row[names.index(name)] if len(row) == len(names) else "") for name in columns] for row in rows if any(row)
     ]
     try:
         numbers = [[float(cell.replace(",", ".")) for cell in column] for column in zip(*cells, strict=True)]
@@ -176,9 +170,7 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) 
     try:
         for row in reader:
             if any(cell.strip() for cell in row[width:]):
-                raise csv.Error(
-                    f"{len(row)} fields under a header of {width}; quote text with {delimiter!r} in it"
-                )
+                raise csv.Error(f"{len(row)} fields under a header of {width}; quote text with {delimiter!r} in it")
             yield row
     except csv.Error as error:
         raise NomacError(f"{path}, line {start + reader.line_num}: {error}.") from None

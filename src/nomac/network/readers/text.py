@@ -21,11 +21,7 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > LARGEST_FILE:
         raise NomacError(f"{path} is over 1 GiB. Pass a part of it: a few megabytes are enough.")
     match = from_path(path, cp_isolation=["ascii", "utf_8", "utf_16", "utf_32"], threshold=1.0).best()
-    if (
-        match is None
-        or "\0" in (text := str(match))
-        or (match.encoding.startswith("utf_16") and not match.bom)
-    ):
+    if match is None or "\0" in (text := str(match)) or (match.encoding.startswith("utf_16") and not match.bom):
         raise NomacError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
     if not text.strip():
         raise NomacError(f"{path} is empty.")
@@ -37,9 +33,7 @@ def evenly(items: Sequence[T], count: int | None) -> list[T]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def window_batches(
-    path: Path, text: str, tokenizer: Any, samples: int | None, length: int
-) -> Iterator[dict[str, Any]]:
+def window_batches(path: Path, text: str, tokenizer: Any, samples: int | None, length: int) -> Iterator[dict[str, Any]]:
     """Evenly spaced windows of `length` tokens. A text shorter than that is one window."""
     pieces = [text[start : start + _PIECE] for start in range(0, len(text), _PIECE)]
     if samples:

@@ -118,9 +118,7 @@ class Kernel:
         ones, rows = np.ones(x.shape[1], np.float32), np.ones_like(self.matrix.steps)
         inputs = Inputs(0 * ones, ones, 0, activation_limit(act_bits), 1.0, 1.0)
         out = np.empty((len(x), len(rows)), np.float64)
-        _multiply(
-            *self.digits(x[None].astype(np.float32), inputs), self._weights, rows, 0 * rows, out, threads()
-        )
+        _multiply(*self.digits(x[None].astype(np.float32), inputs), self._weights, rows, 0 * rows, out, threads())
         return out.astype(np.int64)
 
 
@@ -244,7 +242,7 @@ def _multiply_part(
             for digit in range(weights.digits):
                 target = _address(sums) + 4 * digit * _TOKENS * _PANEL_ROWS
                 for k in range(count if fused else 0):
-                    _row_product(_row(weights, digit, row + k) + inputs + (target + 4 * k,))  # noqa: RUF005
+                    _row_product(_row(weights, digit, row + k) + inputs + (target + 4 * k,))
                 for offset in range(0, 0 if fused else count, ROWS):
                     tile = _address(panel) + (digit * slots + (offset & (slots - 1))) * width
                     for k in range(min(ROWS, count - offset) if token == start else 0):
@@ -261,7 +259,17 @@ def _row(w: _Weights, digit: int, row: int) -> tuple[int, ...]:
     words = (w.packed if row < w.first_in_tail else w.tail) + row * w.row_bytes
     rest = words if w.signs_at else w.zeros
     scales, levels = w.scales + row * w.scale_bytes, w.levels + digit * 256 * 16
-    return words, rest + w.signs_at, rest + w.strides_at, scales, min(w.scale_bytes, 2), levels, w.partners, w.bits, w.half
+    return (
+        words,
+        rest + w.signs_at,
+        rest + w.strides_at,
+        scales,
+        min(w.scale_bytes, 2),
+        levels,
+        w.partners,
+        w.bits,
+        w.half,
+    )
 
 
 @numba.njit(cache=True)

@@ -58,16 +58,12 @@ class Portable:
             # Gather the two bytes that hold each word. A product then serves as a shift that varies by lane.
             pairs = constant(i16, [(2 * lane + parity) % 16 for lane in range(self.shorts.count)])
             offset = b.mul(pairs, self.splat(word, self.shorts))
-            index = b.and_(
-                b.add(b.mul(b.lshr(offset, shorts(3)), shorts(0x101)), shorts(0x100)), shorts(0xF0F)
-            )
+            index = b.and_(b.add(b.mul(b.lshr(offset, shorts(3)), shorts(0x101)), shorts(0x100)), shorts(0xF0F))
             window = b.bitcast(self.lookup(source, b.bitcast(index, self.bytes)), self.shorts)
             return b.mul(window, b.lshr(shorts(256), b.and_(offset, shorts(7))))
 
         words = b.or_(b.lshr(in_high_bytes(0), shorts(8)), b.and_(in_high_bytes(1), shorts(-256)))
-        return b.bitcast(words, self.bytes), b.bitcast(
-            b.lshr(words, self.splat(bits, self.shorts)), self.bytes
-        )
+        return b.bitcast(words, self.bytes), b.bitcast(b.lshr(words, self.splat(bits, self.shorts)), self.bytes)
 
     def pointer(self, address: Value, kind: ir.Type) -> Value:
         return self.b.inttoptr(address, kind.as_pointer())
@@ -109,9 +105,7 @@ class Avx2(Portable):
         magnitude = self.call("llvm.abs.v32i8", self.bytes, x, ir.IntType(1)(0))
         signed = self.call("llvm.x86.avx2.psign.b", self.bytes, weights, x)
         pairs = self.call("llvm.x86.avx2.pmadd.ub.sw", self.shorts, magnitude, signed)
-        return self.b.add(
-            sums, self.call("llvm.x86.avx2.pmadd.wd", self.sums, pairs, constant(i16, [1] * 16))
-        )
+        return self.b.add(sums, self.call("llvm.x86.avx2.pmadd.wd", self.sums, pairs, constant(i16, [1] * 16)))
 
 
 class Avx512(Portable):
@@ -132,9 +126,7 @@ class Avx512(Portable):
         word = b.add(code, code)
         lane, within = constant(i8, [k // 8 for k in range(64)]), constant(i8, [k % 8 for k in range(64)])
         source = self.load(address, self.bytes)
-        eights = self.call(
-            "llvm.x86.avx512.permvar.qi.512", self.bytes, source, b.add(b.mul(lane, word), within)
-        )
+        eights = self.call("llvm.x86.avx512.permvar.qi.512", self.bytes, source, b.add(b.mul(lane, word), within))
         first, second = (
             self.call("llvm.x86.avx512.pmultishift.qb.512", self.bytes, offset, eights)
             for offset in (b.mul(within, word), b.add(b.mul(within, word), code))

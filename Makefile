@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# torch goes first, so that no other package chooses its version.
+INSTALL := $(BIN)/pip install --quiet --constraint requirements/pins.txt
+
+.PHONY: demo test
+
+demo: .venv/.installed
+	$(BIN)/nomac quantize HuggingFaceTB/SmolLM2-135M -o out/shift --samples 48
+	$(BIN)/nomac generate out/shift "A chip with no multipliers" --max-tokens 40
+	$(BIN)/nomac calibrate distilbert/distilgpt2 -o out/analog --samples 48 --steps 30 --precondition
+	$(BIN)/nomac generate out/analog "A chip with no multipliers" --max-tokens 40
+
+test: .venv/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+.venv/.installed: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.developing: .venv/.installed
+	$(INSTALL) --editable ".[rtl,dev]"
+	$(INSTALL) --no-deps aihwkit aihwkit-lightning
+	touch $@
