@@ -22,7 +22,7 @@ OPTIONS = {
     **{rule: {"method": rule} for rule in ("absmax", "ema", "snr", "quantile", "greedy")},
     "tune": {},
     "tune, preconditioned": {"precondition": True},
-    "tune on l2, from absmax": {"metric": "l2", "start": "absmax"},
+    "tune on KL": {"metric": "kl"},
     "the devices' error alone": {"method": "absmax", "hardware": DEVICES_ALONE},
 }
 RULES = ("absmax", "ema", "snr", "quantile")
@@ -43,7 +43,7 @@ MODELS = {
     "SmolLM2-135M": (SMOLLM, *TEXT, ("quantile", "tune, preconditioned")),
     "ViT-B": (VIT, *IMAGES, (*RULES, "tune", "tune, preconditioned")),
     "ResNet-50": (RESNET, *IMAGES, [name for name in OPTIONS if name != "greedy"]),
-    "ResNet-50, first block digital": (RESNET, *IMAGES, (*RULES, "tune")),
+    "ResNet-50, first block digital": (RESNET, *IMAGES, (*RULES, "tune", "the devices' error alone")),
 }
 
 

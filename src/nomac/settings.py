@@ -66,7 +66,7 @@ class AnalogSettings(Settings):
     )
     fit_adc: bool = _option(False, "Set each ADC's range from its tile's outputs.")
     metric: Literal["kl", "l2", "snr", "accuracy", "perplexity"] | Callable[..., Any] | None = _option(
-        None, "What greedy and tune improve. By default kl for a model with logits, otherwise l2."
+        None, "What greedy and tune improve. By default kl for a text model's logits, otherwise l2."
     )
     step: float = _option(0.7, "The factor by which greedy tightens a range.", gt=0, lt=1)
     max_steps: int = _option(16, "How often greedy may tighten one range.", ge=1)

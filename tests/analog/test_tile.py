@@ -138,7 +138,9 @@ def test_gradients_match_finite_differences(knob):
     """In expectation over the noise, with clipping, saturation, noise and device error all at work."""
     weight, x = sample(48, 200, 4000)
     x = x * x.abs() * 2
-    hardware = STANDARD.changed(adc={"adjustable": True}, cells={"adjustable": True})
+    # Drift compensation is measured through the ADC, and its jitter would swamp the differences.
+    cells = {"adjustable": True, "drift_compensation": False}
+    hardware = STANDARD.changed(adc={"adjustable": True}, cells=cells, age=0)
     layer = layer_on(hardware, weight, 1.6)
     layer.searching, layer.adc_range, layer.column_top = (
         True,

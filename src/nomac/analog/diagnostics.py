@@ -135,6 +135,6 @@ def _calls(
     with ExitStack() as hooks, torch.enable_grad():
         for layer in layers.values():
             hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
-        loss = choose_metric(None, reference)(batch.run(job.model), reference, batch)
+        loss = choose_metric(None, reference, batch)(batch.run(job.model), reference, batch)
     gradients = torch.autograd.grad(loss, probes, allow_unused=True) if loss.requires_grad else [None] * len(calls)
     return [(*call, gradient) for call, gradient in zip(calls, gradients, strict=True)]

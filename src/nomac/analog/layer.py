@@ -1,5 +1,6 @@
 """A layer that runs on crossbar tiles."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from nomac.errors import NomacError
 from nomac.network.matrix import MatrixLayer, bias_of, weight_of
 from nomac.network.precondition import Floats, Preconditioner
 from nomac.network.threads import threads
+
+# Of a top conductance, to find its effect. A smaller one would drown in the jitter of the drift compensation.
+_NUDGE = 0.9
 
 
 class AnalogLayer(MatrixLayer):
@@ -213,9 +217,9 @@ class _Programmed:
         self.crossbar = Crossbar(weights, layer.hardware, key)
         if layer.searching and layer.column_top is not None:
             # The same devices with a lower top: the difference is what the top does to their error.
-            lower = Crossbar(weights * 0.8, layer.hardware, key)
-            lowered = lower.weights * (lower.compensation / self.crossbar.compensation / 0.8)
-            self.sensitivity = (self.crossbar.weights - lowered) / 0.2231
+            lower = Crossbar(weights * _NUDGE, layer.hardware, key)
+            lowered = lower.weights * (lower.compensation / self.crossbar.compensation / _NUDGE)
+            self.sensitivity = (self.crossbar.weights - lowered) / -math.log(_NUDGE)
 
 
 class _Tiles(torch.autograd.Function):

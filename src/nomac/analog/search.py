@@ -42,7 +42,7 @@ class Judge:
     def __init__(self, original: nn.Module, batches: list[Batch], metric: str | Metric | None) -> None:
         with torch.no_grad():
             self.batches, self.references = batches, [batch.run(original) for batch in batches]
-        self.metric = choose_metric(metric, self.references[0])
+        self.metric = choose_metric(metric, self.references[0], batches[0])
         self.sizes = [len(positions(*pair)) for pair in zip(self.references, batches, strict=True)]
         # Fail now, not after the long work, if the metric needs what the data lacks.
         self(self.references)

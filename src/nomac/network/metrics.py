@@ -103,6 +103,10 @@ METRICS: dict[str, Metric] = {
 }
 
 
-def choose_metric(metric: str | Metric | None, reference: Any) -> Metric:
-    """KL needs logits, and only a named output is known to be logits."""
-    return metric if callable(metric) else METRICS[metric or ("kl" if has_logits(reference) else "l2")]
+def choose_metric(metric: str | Metric | None, reference: Any, batch: Batch) -> Metric:
+    """By default KL for a text model's logits, and otherwise l2.
+
+    A few images give KL almost nothing to go on, as it looks mostly at each one's top class. l2 uses every logit.
+    """
+    default = "kl" if has_logits(reference) and "input_ids" in batch.kwargs else "l2"
+    return metric if callable(metric) else METRICS[metric or default]

@@ -58,7 +58,7 @@ def refine(job: Job, seed: int) -> list[float]:
     def loss(model: nn.Module, batch: Batch) -> Tensor:
         with torch.no_grad():
             reference = batch.run(job.original)
-        return choose_metric(None, reference)(batch.run(model), reference, batch)
+        return choose_metric(None, reference, batch)(batch.run(model), reference, batch)
 
     def score() -> float:
         return sum(loss(job.model, batch).item() for batch in held) / len(held)
