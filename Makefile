@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/nomac quantize HuggingFaceTB/SmolLM2-135M -o out/shift --samples 48
 	$(BIN)/nomac generate out/shift "A chip with no multipliers" --max-tokens 40
 	$(BIN)/nomac calibrate distilbert/distilgpt2 -o out/analog --samples 48 --steps 30 --precondition
-	$(BIN)/nomac generate out/analog "A chip with no multipliers" --max-tokens 40
+	$(BIN)/nomac generate out/analog "A chip with no multipliers is" --max-tokens 40 --temperature 0.7
 
 test: .venv/.developing
 	$(BIN)/ruff check .
