@@ -54,7 +54,7 @@ def choose(
     errors = [_error(AnalogLayer(probe, "probe", hardware, each), x, len(inputs.peaks)) for each in candidates]
     parts = [sum(each.parts.values()) if each else 0 for each in candidates]
     best = int(np.argmin(np.divide(errors, _WORTH_A_PART ** np.array(parts))))
-    return candidates[best], errors[best] / errors[0] if errors[0] else 1.0
+    return candidates[best], errors[best] / errors[0]
 
 
 def _candidates(weight: Tensor, inputs: InputSample, settings: AnalogSettings) -> Iterator[Preconditioner]:

@@ -1,6 +1,6 @@
 """The elementwise work on either side of a tile's matrix product, one compiled pass each, and its gradients.
 
-Arrays are [tokens, rows] or [tokens, columns]. One with no columns is an output that nobody wants.
+Arrays are [tokens, rows] or [tokens, columns]. An empty one is an output that nobody wants.
 """
 
 from typing import NamedTuple

@@ -99,8 +99,9 @@ def diagnose(job: Job, batches: list[Batch]) -> None:
             vectors, layer.draw = layer.conditioned(vectors.float().contiguous()), draw
             if gradient is not None:
                 gradient = layer.geometry.unfold_output(gradient).float()
+            real = batch.unpadded(shape)
             for tile in layer.tiles:
-                tallies[layer.name, tile.index].add(layer, tile, vectors[tile.group], batch.unpadded(shape), gradient)
+                tallies[layer.name, tile.index].add(layer, tile, vectors[tile.group], real, gradient)
 
     blame = sum(tally.sums["blame"] for tally in tallies.values())
     for name, layer in layers.items():

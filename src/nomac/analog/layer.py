@@ -228,7 +228,7 @@ class _Tiles(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: AnalogLayer, x: Tensor, *ranges: Tensor | None) -> Tensor:
         out = layer.offset().repeat(x.shape[1], 1)
-        ctx.layer, ctx.x, ctx.ranges, ctx.tiles = layer, x.detach().numpy(), ranges, []
+        ctx.x, ctx.ranges, ctx.tiles = x.detach().numpy(), ranges, []
         count = 3 if any(ctx.needs_input_grad[3:]) else 1
         for tile, alpha in zip(layer.tiles, layer.ranges().flatten().tolist(), strict=True):
             slopes = layer.run_tile(tile, ctx.x[tile.group], alpha, out.numpy(), count)

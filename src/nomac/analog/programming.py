@@ -14,7 +14,6 @@ from nomac.analog.noise import Noise
 class Conductances:
     """Each is [slices, devices, columns, rows] in microsiemens. A pair's positive device comes first."""
 
-    target: Tensor
     programmed: Tensor
     aged: Tensor
 
@@ -42,7 +41,7 @@ def program(weights: Tensor, hardware: Hardware, key: int) -> Conductances:
                 )
                 for g in (programmed, aged)
             )
-        states.append((target, programmed, aged))
+        states.append((programmed, aged))
         if index + 1 < len(shares):
             missing = missing - share * _difference(programmed, hardware)
     return Conductances(

@@ -21,8 +21,7 @@ def searching(layers: Iterable[AnalogLayer], seed: int) -> Iterator[None]:
     layers = list(layers)
     for layer in layers:
         layer.searching = True
-        if layer.chip is None:
-            layer.configure(layer.hardware, _SEARCH_SEEDS + seed)
+        layer.configure(layer.hardware, _SEARCH_SEEDS + seed)
     try:
         yield
     finally:

@@ -144,7 +144,7 @@ def spread(batches: list[Batch], positions: int) -> list[Batch]:
     """Evenly spaced batches with about so many tokens in all. A sample that is not text counts as 128 tokens."""
     total = sum(b.kwargs["input_ids"].numel() if "input_ids" in b.kwargs else 128 * len(b) for b in batches)
     count = min(len(batches), max(1, round(len(batches) * positions / total)))
-    return [batches[(2 * index + 1) * len(batches) // (2 * count)] for index in range(count)]
+    return [batches[index] for index in _midpoints(len(batches), count)]
 
 
 def hold_back(batches: list[Batch], most: int = 4) -> tuple[list[Batch], list[Batch]]:
@@ -154,5 +154,10 @@ def hold_back(batches: list[Batch], most: int = 4) -> tuple[list[Batch], list[Ba
         held = batches[0].take(slice(split, None)) if split < len(batches[0]) else batches[0]
         return [batches[0].take(slice(split))], [held]
     count = min(most, max(1, len(batches) // 6))
-    chosen = {(2 * index + 1) * len(batches) // (2 * count) for index in range(count)}
-    return [batch for index, batch in enumerate(batches) if index not in chosen], [batches[i] for i in sorted(chosen)]
+    chosen = _midpoints(len(batches), count)
+    return [batch for index, batch in enumerate(batches) if index not in chosen], [batches[i] for i in chosen]
+
+
+def _midpoints(length: int, count: int) -> list[int]:
+    """The middle index of each of `count` equal parts."""
+    return [(2 * part + 1) * length // (2 * count) for part in range(count)]

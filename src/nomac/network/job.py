@@ -13,7 +13,7 @@ from torch import nn
 from nomac.errors import NomacError
 from nomac.network import metrics, readers
 from nomac.network.batches import Batch, batches_of, regroup, spread
-from nomac.network.matrix import converted_layers
+from nomac.network.matrix import converted_layers, weight_count
 from nomac.network.pretrained import context_length, is_causal, load_pretrained, source_of
 from nomac.network.sampling import sample_text
 from nomac.network.selection import select
@@ -68,8 +68,7 @@ class Job:
 
     def finish(self) -> nn.Module:
         return_weights(self.model)
-        shapes = [layer.geometry for layer in converted_layers(self.model).values()]
-        weights = sum(shape.outputs * shape.width for shape in shapes)
+        weights = weight_count(converted_layers(self.model).values())
         others = sum(parameter.numel() for parameter in self.model.parameters())
         self.record.totals |= {"weights": weights, "share": weights / (weights + others)}
         self.record.totals["causal"] = is_causal(self.original)

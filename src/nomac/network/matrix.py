@@ -1,7 +1,7 @@
 """Any Linear, Conv1D or ConvNd seen as one matrix."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -160,6 +160,10 @@ class MatrixLayer(nn.Module):
 
 def converted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, MatrixLayer)}
+
+
+def weight_count(layers: Iterable[MatrixLayer]) -> int:
+    return sum(layer.geometry.outputs * layer.geometry.width for layer in layers)
 
 
 def find_layer(model: nn.Module, name: str | None) -> tuple[str, Any]:

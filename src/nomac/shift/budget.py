@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from nomac.errors import NomacError
 from nomac.network.batches import regroup, spread
 from nomac.network.job import Job
+from nomac.network.matrix import weight_count
 from nomac.network.metrics import has_logits, positions
 from nomac.progress import track
 from nomac.settings import ShiftSettings
-from nomac.shift.costs import stored_bytes, weight_count
+from nomac.shift.costs import stored_bytes
 from nomac.shift.fitting import format_for
 from nomac.shift.layer import ShiftLayer
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nomac.network.batches import Batch
-from nomac.network.matrix import converted_layers, geometry_of, is_matrix
+from nomac.network.matrix import converted_layers, geometry_of, is_matrix, weight_count
 from nomac.shift.layer import ShiftLayer
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
@@ -31,10 +31,6 @@ def stored_bytes(layers: Iterable[ShiftLayer]) -> Counter[str]:
                 seen.add(tensor.data_ptr())
                 counts["preconditioner" if "." in name else "bias" if name == "bias" else "scales"] += tensor.nbytes
     return counts
-
-
-def weight_count(layers: Iterable[ShiftLayer]) -> int:
-    return sum(layer.geometry.outputs * layer.geometry.width for layer in layers)
 
 
 def bits_per_weight(layers: Iterable[ShiftLayer]) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from nomac.analog.convert import hardware_of
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError
 from nomac.files import new_file
@@ -28,7 +29,7 @@ def export_ranges(model: nn.Module, path: Path, lightning: bool) -> None:
             ranges[key] = values[tile.row, tile.column, None].clone()
         if len(layer.tiles) == 1:  # aihwkit makes no array of one tile if both its limits are set.
             ranges[f"{prefix}analog_module.input_range"] = values[0].clone()
-    size = next(iter(layers.values())).hardware.tile
+    size = hardware_of(model).tile
     about = {
         "max_input_size": size.rows,
         "max_output_size": size.columns,

@@ -11,7 +11,7 @@ from nomac.network.readers.images import image_batches
 from nomac.network.readers.tables import SUFFIXES, read_table, row_batches
 from nomac.network.readers.text import read_text, window_batches
 
-# How many samples calibration takes unless told: about 16,000 tokens of each kind.
+# How many samples calibration takes unless told.
 _WINDOW_TOKENS, _ROWS, _IMAGES = 16_384, 512, 32
 
 
