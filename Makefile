@@ -16,6 +16,7 @@ test: .venv/.developing
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/gpu
 
 .venv/.installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv
@@ -24,6 +25,6 @@ test: .venv/.developing
 	touch $@
 
 .venv/.developing: .venv/.installed
-	$(INSTALL) --editable ".[rtl,dev]"
+	$(INSTALL) --editable ".[rtl,gpu,dev]"
 	$(INSTALL) --no-deps aihwkit aihwkit-lightning
 	touch $@

@@ -8,7 +8,7 @@ import torch
 from nomac.network import job
 from nomac.network.matrix import weight_of
 from nomac.settings import ShiftSettings
-from nomac.shift.convert import fittings
+from nomac.shift.convert import stages
 
 GROUP = 64
 
@@ -16,10 +16,13 @@ GROUP = 64
 @torch.no_grad()
 def rounded_weights(model, data, bits):
     """Each converted layer's rounded weight by its key, and the bits stored for a weight."""
-    settings, weights, gains = ShiftSettings(), {}, 0
-    for names, fitting in fittings(job.start("shift", model, data, settings, "required"), settings):
+    settings, weights, gains = ShiftSettings(device="cpu"), {}, 0
+    blocks = stages(job.start("shift", model, data, settings, "required"), settings)
+    for names, fitting in (each for _, fit in blocks for each in fit()):
         transform = fitting.preconditioner
-        rounded = _gptq(transform.weights(torch.cat(fitting.weights)), transform.gram(fitting.moments.gram), bits)
+        rounded = _gptq(
+            transform.weights(torch.cat(fitting.weights).float()), transform.gram(fitting.moments.gram), bits
+        )
         parts = transform.original_weights(rounded).split([len(weight) for weight in fitting.weights])
         weights |= {f"{name}.weight": part for name, part in zip(names, parts, strict=True)}
         gains += transform.gain.nbytes

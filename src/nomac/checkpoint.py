@@ -17,8 +17,8 @@ from nomac.analog.hardware import Hardware
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError, validating
 from nomac.files import check_folder, new_folder
-from nomac.network import pretrained
-from nomac.network.matrix import converted_layers, geometry_of, is_matrix
+from nomac.network import mapped, pretrained
+from nomac.network.matrix import converted_layers, is_matrix
 from nomac.network.pretrained import MANIFEST
 from nomac.network.surgery import mark_converted, replace, working_copy
 from nomac.record import Record, record_of
@@ -26,7 +26,8 @@ from nomac.shift.layer import ShiftLayer
 
 FORMAT = 1
 # Not model.safetensors: from_pretrained must find no weights, or it would fill the converted layers at random.
-_TENSORS = "nomac.safetensors"
+_TENSORS, _SHARD = "nomac.safetensors", "nomac-{:05}.safetensors"
+_SHARD_BYTES = 2**31
 
 
 class _Strict(BaseModel):
@@ -88,22 +89,18 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if tensor.numel() and place in stored:
             aliases[name] = stored[place]
         else:
-            whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-            stored[place], tensors[name] = (
-                name,
-                tensor if whole else tensor.clone(memory_format=torch.contiguous_format),
-            )
+            stored[place], tensors[name] = name, tensor
 
     with new_folder(Path(path), _owned) as folder:
         try:
-            save_file(tensors, folder / _TENSORS)
+            digests = _write_tensors(tensors, folder)
         except SafetensorError as error:
             raise NomacError(f"Cannot write {path}: {error}") from error
         architecture = pretrained.save_description(model, folder)
         manifest = Manifest(
             format=FORMAT,
             files=sorted([MANIFEST, *(file.name for file in folder.iterdir())]),
-            tensors={_TENSORS: _digest(folder / _TENSORS)},
+            tensors=digests,
             aliases=aliases,
             architecture=architecture,
             dtype=str(first.weight.dtype).removeprefix("torch."),  # type: ignore[arg-type]
@@ -151,8 +148,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
         if name not in modules or not is_matrix(source := modules[name]):
             raise NomacError(f"{path} does not fit the model, which has no matrix layer {name!r}.")
         if isinstance(layout, _ShiftLayout):
-            shape = geometry_of(source)
-            swaps[source] = ShiftLayer.empty(source, shape.width, shape.outputs, layout.model_dump()).to(dtype)
+            swaps[source] = ShiftLayer.empty(source, layout.model_dump()).to(dtype)
         elif manifest.hardware:
             swaps[source] = layer = AnalogLayer.empty(source, name, manifest.hardware, layout.model_dump())
             layer.to(dtype).configure(manifest.hardware, manifest.seed)
@@ -170,6 +166,25 @@ def load_with_original(path: Path, source: str | None = None) -> tuple[nn.Module
         return model, pretrained.load_pretrained(source, type(model), torch.float32)
     except NomacError as error:
         raise NomacError(f"{error} If the float model has moved, pass --reference to nomac eval.") from None
+
+
+def _write_tensors(tensors: dict[str, Tensor], folder: Path) -> dict[str, str]:
+    """A shard at a time, so that mapped weights pass through memory. Returns each file's digest."""
+
+    def standing_alone(tensor: Tensor) -> Tensor:
+        whole = tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        return tensor if whole else tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    shards, size = [list[str]()], 0
+    for name, tensor in tensors.items():
+        if (size := size + tensor.nbytes) > _SHARD_BYTES and shards[-1]:
+            shards, size = [*shards, []], tensor.nbytes
+        shards[-1].append(name)
+    files = [_SHARD.format(index + 1) if len(shards) > 1 else _TENSORS for index in range(len(shards))]
+    for file, names in zip(files, shards, strict=True):
+        mapped.trim()
+        save_file({name: standing_alone(tensors[name]) for name in names}, folder / file)
+    return {file: _digest(folder / file) for file in files}
 
 
 def _read_tensors(folder: Path, manifest: Manifest) -> dict[str, Tensor]:

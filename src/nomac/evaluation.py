@@ -3,9 +3,9 @@
 import math
 import os
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,17 @@ from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError
 from nomac.network import metrics, readers
 from nomac.network.batches import Batch, batches_of
+from nomac.network.device import choose_device
 from nomac.network.job import Data
+from nomac.network.paging import Pager
 from nomac.network.pretrained import is_causal
+from nomac.network.ranks import ALONE, join
 from nomac.network.surgery import evaluating
 from nomac.progress import track
 
 # The float model's outputs are kept for the next seed, up to this many bytes.
 _KEPT_BYTES = 2**30
+_FIGURES = ("perplexity", "accuracy", "float_perplexity", "float_accuracy", "kl", "agreement", "l2", "samples")
 
 
 def evaluate(
@@ -40,6 +44,8 @@ def evaluate(
     age: float | str | None = None,
     seeds: int = 3,
     chip: Chip | None = None,
+    device: str | torch.device = "auto",
+    distributed: bool = False,
 ) -> dict[str, Any]:
     """Measure a model on batches or on a path, and leave it as it was.
 
@@ -47,27 +53,34 @@ def evaluate(
     model as `reference` it has those of that model too, as `float_perplexity` and `float_accuracy`, and `kl`,
     top-1 `agreement` and relative `l2` error against it. For an analog model each figure is the mean over `seeds`
     chips, `spread` has their standard deviations, and `hardware` and `age` replace the model's own. With a
-    `chip`, the model is programmed onto it and measured there, once.
+    `chip`, the model is programmed onto it and measured there, once. With `distributed`, the ranks share out
+    the seeds of an analog model, and the batches of any other.
     """
     if seeds < 1 or (samples is not None and samples < 1) or (seq_len is not None and seq_len < 2):
         raise NomacError("seeds and samples must be at least 1, and seq_len at least 2.")
     analog = any(isinstance(module, AnalogLayer) for module in model.modules())
     if not analog and any(option is not None for option in (hardware, age, chip)):
         raise NomacError("hardware, age and chip are for analog models.")
+    if distributed and chip is not None:
+        raise NomacError("A chip serves one process. Drop distributed.")
+    pager = Pager(choose_device(device, distributed), rebuild=False)
+    ranks = join(pager.device) if distributed else ALONE
     read = _reader(model, data, labels, samples, seq_len, again=analog and seeds > 1 and chip is None)
-    with ExitStack() as modes, torch.no_grad():
+    with ExitStack() as modes, closing(pager), torch.no_grad():
         for each in (model, reference) if reference is not None else (model,):
             modes.enter_context(evaluating(each))
-        if not analog:
-            return _measure(model, reference, read(), None)
-        if chip is not None:
-            with configured(model, hardware, age, chip=chip):
-                return _measure(model, reference, read(), None)
-        runs, kept = [], list[Tensor]()
-        for seed in range(seeds):
+            pager.adopt(each)
+        if not analog or chip is not None:
+            with configured(model, hardware, age, chip=chip) if analog else nullcontext():
+                own = islice(read(), ranks.rank, None, ranks.count) if distributed else read()
+                return _means(ranks.sum(_measure(model, reference, own, pager, None)))
+        sums, kept = torch.zeros(seeds, len(_FIGURES), 2, dtype=torch.float64), list[Tensor]()
+        for seed in ranks.share(seeds):
             with configured(model, hardware, age, seed):
-                runs.append(_measure(model, reference, read(), kept))
-                used = hardware_of(model)
+                sums[seed] = _measure(model, reference, read(), pager, kept)
+        with configured(model, hardware, age):
+            used = hardware_of(model)
+    runs = list(map(_means, ranks.sum(sums)))
     varying = [key for key in runs[0] if key != "samples" and not key.startswith("float_")]
     means = {key: statistics.fmean(run[key] for run in runs) for key in varying}
     spread = {key: torch.tensor([run[key] for run in runs]).std().item() for key in varying} if seeds > 1 else {}
@@ -92,13 +105,12 @@ def _reader(
 
 
 def _measure(
-    model: nn.Module, reference: nn.Module | None, batches: Iterable[Batch], kept: list[Tensor] | None
-) -> dict[str, Any]:
-    totals: dict[str, float] = defaultdict(float)
-    counts: dict[str, float] = defaultdict(float)
-    samples, causal = 0, is_causal(model)
+    model: nn.Module, reference: nn.Module | None, batches: Iterable[Batch], pager: Pager, kept: list[Tensor] | None
+) -> Tensor:
+    """The sum and the count of each of `_FIGURES`."""
+    sums, causal = torch.zeros(len(_FIGURES), 2, dtype=torch.float64), is_causal(model)
     for index, batch in enumerate(track(batches, "Evaluating")):
-        samples += len(batch)
+        batch = batch.on(pager)
         output, wanted = metrics.main_output(batch.run(model)), None
         if kept and index < len(kept):
             wanted = kept[index]
@@ -107,19 +119,22 @@ def _measure(
             if kept is not None and index == len(kept) and (index + 1) * wanted.nbytes <= _KEPT_BYTES:
                 kept.append(wanted)
         for key, total, count in _figures(output, wanted, batch, causal):
-            totals[key] += float(total)
-            counts[key] += float(count)
-    if not counts:
+            sums[_FIGURES.index(key)] += sums.new_tensor([float(total), float(count)])
+    return sums
+
+
+def _means(sums: Tensor) -> dict[str, Any]:
+    means = {key: total / count for key, (total, count) in zip(_FIGURES, sums.tolist(), strict=True) if count}
+    if means.keys() <= {"samples"}:
         raise NomacError("There is nothing to measure. Pass the float model as reference, or labelled data.")
-    means = {key: totals[key] / counts[key] for key in totals if counts[key]}
     finish = {"perplexity": lambda mean: math.exp(min(mean, 700)), "l2": math.sqrt}
-    return {key: finish.get(key.removeprefix("float_"), float)(mean) for key, mean in means.items()} | {
-        "samples": samples
-    }
+    figures = {key: finish.get(key.removeprefix("float_"), float)(mean) for key, mean in means.items()}
+    return figures | {"samples": int(sums[-1, 0])}
 
 
 def _figures(output: Tensor, wanted: Tensor | None, batch: Batch, causal: bool) -> Iterator[tuple[str, Any, Any]]:
     """Each figure's name, sum and count on one batch."""
+    yield "samples", len(batch), 1
     for prefix, each in (("", output), ("float_", wanted)):
         if each is not None and (causal or batch.labels is not None):
             values = metrics.surprises(each, batch) if causal else metrics.hits(each, batch)
@@ -131,5 +146,9 @@ def _figures(output: Tensor, wanted: Tensor | None, batch: Batch, causal: bool) 
     own, exact = metrics.positions(output, batch), metrics.positions(wanted, batch)
     if own.shape[1] > 1:
         yield "kl", metrics.kl(output, wanted, batch) * len(own), len(own)
-        yield "agreement", (own.numpy().argmax(1) == exact.numpy().argmax(1)).sum(), len(own)
+        yield "agreement", (_choices(own) == _choices(exact)).sum(), len(own)
     yield "l2", (own - exact).norm(dim=1).square().sum(), exact.norm(dim=1).square().sum()
+
+
+def _choices(logits: Tensor) -> Any:
+    return (logits.numpy() if logits.is_cpu else logits).argmax(1)  # NumPy's is many times faster on a CPU.

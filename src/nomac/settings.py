@@ -1,6 +1,7 @@
 """The options of `quantize` and `calibrate`. Python keywords and command-line options both come from here."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, model_validator
@@ -10,6 +11,7 @@ from nomac.ages import ages_in
 ExportForm = Literal["transformers", "memory", "registers", "aihwkit", "aihwkit-lightning", "spice"]
 Ages = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(ages_in)]
 Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+DEVICE_HELP = "cpu, cuda, or one GPU such as cuda:1. auto takes a GPU where there is one."
 
 
 def _option(default: Any, help: str, **bounds: Any) -> Any:
@@ -25,7 +27,12 @@ class Settings(BaseModel):
     exclude: Patterns = _option([], "Leave layers whose names match this glob in float. Repeatable.")
     include_head: bool = _option(False, "Convert a Hugging Face model's output head too.")
     seed: int = _option(0, "Seed of every random choice.", ge=0, lt=2**31)
-    device: Literal["cpu"] = _option("cpu", "Where to compute.")
+    device: Annotated[str, BeforeValidator(str)] = _option("auto", DEVICE_HELP)
+    # These two change where the work is done and not its result, so a checkpoint does not record them.
+    work_dir: Path | None = _option(
+        None, "Keep finished blocks here, out of memory and ready to resume from. By default beside DIR.", exclude=True
+    )
+    distributed: bool = _option(False, "Share the work among torch.distributed's ranks.", exclude=True)
 
 
 class ShiftSettings(Settings):

@@ -9,7 +9,7 @@ from torch import nn
 
 import nomac
 from nomac.network.batches import batches_of
-from nomac.network.matrix import is_matrix
+from nomac.network.matrix import Geometry, is_matrix
 from nomac.network.metrics import main_output
 from nomac.network.precondition import Preconditioner
 from nomac.network.replay import Replay
@@ -50,6 +50,7 @@ def test_finished_blocks_are_not_run_again_and_only_the_latest_output_is_held():
     for block in model.model.layers:
         block.mlp.register_forward_hook(lambda *_: calls.append(1))
     stages = list(replay)
+    replay.catch_up()
     assert len(calls) == 5 * 3
     assert [name.rpartition(".")[2] for name in stages[0][0]] == ["q_proj", "k_proj", "v_proj"]
     assert sum(tensor.untyped_storage().nbytes() > 4 for tensor in replay._outputs[0].values()) == 1
@@ -60,12 +61,13 @@ def test_running_statistics_equal_those_of_all_the_data():
     moments, magnitudes, sample, whole = (
         Moments(300, gram=True),
         Magnitudes(),
-        Reservoir(100, 0),
+        Reservoir(100, Geometry(1, 300), 0),
         torch.cat(data).double(),
     )
     for x in data:
         for statistic in (moments, magnitudes, sample):
             statistic(x[None])
+    moments.merge()
     torch.testing.assert_close(moments.covariance.double(), whole.T.cov(correction=0), rtol=1e-3, atol=1e-2)
     torch.testing.assert_close(moments.gram.double(), whole.T @ whole / len(whole), rtol=1e-5, atol=0)
     assert moments.absmax.equal(whole.abs().amax(0).float())

@@ -85,7 +85,7 @@ def test_kernel_matches_the_reference_bit_for_bit(format, seed, rows, blocks, to
     x = rng.integers(-limit, limit + 1, (tokens, 32 * blocks))
     wanted = reference.accumulate(x, matrix)
     assert np.array_equal(wanted, x @ matrix.integers().T)
-    assert np.array_equal(cpu.Kernel(matrix).accumulate(x, act_bits), wanted)
+    assert np.array_equal(cpu.accumulate(x, matrix, act_bits), wanted)
 
 
 @pytest.mark.parametrize("lattice", LATTICES)
@@ -97,7 +97,7 @@ def test_kernel_is_exact_at_the_extremes_of_the_widest_row(lattice, act_bits):
     packed = pack(Pairs(zeros, zeros, zeros.astype(bool), zeros[..., 0]), format)
     matrix = PackedMatrix(format, 32 * blocks, packed, scales, np.ones(1, np.float32))
     x = np.array([[1], [-1]]) * np.full(32 * blocks, activation_limit(act_bits))
-    assert np.array_equal(cpu.Kernel(matrix).accumulate(x, act_bits), x @ matrix.integers().T)
+    assert np.array_equal(cpu.accumulate(x, matrix, act_bits), x @ matrix.integers().T)
 
 
 def test_kernel_gives_the_same_on_any_number_of_threads_and_past_one_panel():
@@ -106,7 +106,7 @@ def test_kernel_gives_the_same_on_any_number_of_threads_and_past_one_panel():
     try:
         for count in (1, 2):
             torch.set_num_threads(count)
-            assert np.array_equal(cpu.Kernel(matrix).accumulate(x, 8), x @ matrix.integers().T)
+            assert np.array_equal(cpu.accumulate(x, matrix, 8), x @ matrix.integers().T)
     finally:
         torch.set_num_threads(threads)
 
@@ -131,7 +131,8 @@ def test_other_vector_paths_match_the_reference(name, features, path):
 def test_neon_code_is_generated(features, instruction):
     triple, module = "aarch64-unknown-linux-gnu", ir.Module()
     for name, loop, count in (
-        ("decode", loops.decode_row, 10),
+        ("decode", lambda v, *arguments: loops.decode_row(v, loops.by_codes, *arguments), 9),
+        ("row", lambda v, *arguments: loops.multiply_row(v, loops.by_codes, *arguments), 11),
         ("tile", lambda v, *arguments: loops.multiply_tile(v, v.TOKENS, *arguments), 6),
     ):
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [vector.i64] * count), name)

@@ -56,14 +56,14 @@ def test_ref_keeps_the_bases_and_lowers_the_output_error():
 @pytest.mark.parametrize(("lattice", "bases"), list(itertools.product(LATTICES, (1, 2))))
 def test_joint_reaches_the_figures_that_mixed_widths_plan_with(lattice, bases):
     weight = gaussian(256, 512)
-    matrix = Solver(512).solve(weight, Format(lattice, bases), grouped=False)
+    matrix = Solver(512).solve(weight, Format(lattice, bases))
     assert decibels(weight, matrix) == pytest.approx(DECIBELS[lattice][bases - 1], abs=0.15)
 
 
 @pytest.mark.parametrize("lattice", ["wide2", "pot3", "sum4"])
 def test_joint_search_equals_brute_force(lattice):
     weight, levels = gaussian(37, 32), np.array(LATTICES[lattice])
-    matrix = Solver(32).solve(weight, Format(lattice), grouped=False)
+    matrix = Solver(32).solve(weight, Format(lattice))
     points = np.array([(2 * p + e * q, 2 * q - e * p) for p in levels for q in levels for e in (1, -1)])
     for row, step, found in zip(weight.numpy(), matrix.steps, loss(weight, matrix), strict=True):
         totals = []
@@ -77,7 +77,7 @@ def test_joint_search_equals_brute_force(lattice):
 @pytest.mark.parametrize("width", [32, 288])
 def test_feedback_lowers_the_output_error_within_and_between_micro_blocks(grouped, width):
     weight, gram = gaussian(64, width), correlated(width)
-    blind, informed = (s.solve(weight, Format(), grouped) for s in (Solver(width), Solver(width, gram, 10**6)))
+    blind, informed = (Solver(width, g, 10**6, 0, grouped).solve(weight, Format()) for g in (None, gram.clone()))
     assert loss(weight, informed, gram).sum() < 0.5 * loss(weight, blind, gram).sum()
 
 
@@ -88,5 +88,5 @@ def test_a_solver_that_knows_the_activation_noise_does_better_under_it():
     def expected(matrix):
         return loss(weight, matrix, gram).sum() + noise * np.square(matrix.dequantize()).sum()
 
-    unaware, aware = (Solver(128, gram, 10**6, n).solve(weight, Format(), False) for n in (0, noise))
+    unaware, aware = (Solver(128, gram.clone(), 10**6, n).solve(weight, Format()) for n in (0, noise))
     assert expected(aware) < expected(unaware)

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nomac.analog.crossbar import Crossbar, Setting
+from nomac.analog.bank import Bank
 from nomac.analog.hardware import HardwareLike, load_hardware
+from nomac.analog.kernels import cpu
 from nomac.analog.noise import key_of
-from nomac.network.threads import threads
+from nomac.analog.tiling import Tile
 
 
 class TileName(NamedTuple):
@@ -34,20 +34,19 @@ class SimulatedChip:
 
     def __init__(self, hardware: HardwareLike = "standard", seed: int = 0) -> None:
         self.hardware, self.seed, self.calls = load_hardware(hardware), seed, 0
-        self._tiles: dict[TileName, Crossbar] = {}
+        self._tiles: dict[TileName, Bank] = {}
         self._ranges: dict[TileName, float] = {}
 
     def program(self, tile: TileName, weights: Tensor) -> None:
-        self._tiles[tile] = Crossbar(weights, self.hardware, key_of(self.seed, *tile))
+        whole, scale = Tile(0, 0, 0, 0, slice(0, weights.shape[1]), slice(0, len(weights))), torch.ones(len(weights))
+        self._tiles[tile] = Bank([whole], lambda _: (weights, scale), [key_of(self.seed, *tile)], self.hardware)
 
     def set_range(self, tile: TileName, alpha: float) -> None:
         self._ranges[tile] = float(alpha)
 
     def multiply(self, tile: TileName, x: Tensor) -> Tensor:
-        crossbar = self._tiles[tile]
-        out = torch.zeros(len(x), len(crossbar.weights))
-        setting = Setting(self._ranges[tile], self.hardware.adc.range, np.ones(out.shape[1], np.float32))
+        bank = self._tiles[tile]
+        out = torch.zeros(len(x), bank.weights.shape[1])
         self.calls += 1
-        threads()
-        crossbar.multiply(x.float().contiguous().numpy(), 0, setting, self.calls, out.numpy(), 0)
+        cpu.multiply(x.float().contiguous()[None], bank.work(self._ranges[tile], self.calls), out)
         return out

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from nomac.analog.hardware import Hardware
 from nomac.analog.layer import AnalogLayer, preconditioner_for
-from nomac.network.matrix import weight_of
+from nomac.network.matrix import Geometry, weight_of
 from nomac.network.precondition import Preconditioner, balanced_scale
+from nomac.network.ranks import Ranks
 from nomac.network.statistics import Moments, Reservoir
 from nomac.settings import AnalogSettings
 
@@ -25,16 +26,23 @@ _NEGLIGIBLE = 1e-9  # of a token's power: float rounding
 class InputSample:
     """What choosing needs to know of the vectors that some layers read."""
 
-    def __init__(self, width: int, seed: int) -> None:
-        self.moments, self.sample = Moments(width), Reservoir(_TOKENS, seed)
-        self.openings, self.peaks = Moments(width), torch.empty(0, width)
+    def __init__(self, shape: Geometry, seed: int, device: torch.device, ranks: Ranks) -> None:
+        self.moments, self.openings = (Moments(shape.width, device=device) for _ in range(2))
+        self.sample, self.peaks = Reservoir(_TOKENS, shape, seed + ranks.rank), torch.empty(0, shape.width)
 
     def __call__(self, vectors: Tensor) -> None:
         self.moments(vectors)
         self.sample(vectors)
         # A few tokens can be far larger than the rest. They set the range, and a sample would miss them.
         rows = vectors.flatten(0, 1)
-        peaks = torch.cat([self.peaks, rows[rows.norm(dim=1).argmax(), None]])
+        self._keep_largest(torch.cat([self.peaks, rows[rows.norm(dim=1).argmax(), None].cpu()]))
+
+    def merge(self, ranks: Ranks) -> None:
+        for part in (self.moments, self.openings, self.sample):
+            part.merge(ranks)
+        self._keep_largest(ranks.concat(self.peaks))
+
+    def _keep_largest(self, peaks: Tensor) -> None:
         self.peaks = peaks[peaks.norm(dim=1).topk(min(4, len(peaks))).indices]
 
 

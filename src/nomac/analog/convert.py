@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from nomac.network.job import Data, Job, Model, start
 from nomac.network.matrix import converted_layers, geometry_of
 from nomac.network.replay import Replay
 from nomac.network.statistics import observing
-from nomac.network.surgery import replace
 from nomac.progress import track
 from nomac.record import record_of
 from nomac.settings import AnalogSettings
@@ -52,7 +52,7 @@ def calibrate(
         settings = AnalogSettings(**options)
     hardware = _checked(load_hardware(hardware), settings, chip)
     bench = chip if chip is None or isinstance(chip, Bench) else Bench(chip)
-    job = start("analog", model, data, settings, "required", labelled=settings.metric == "accuracy")
+    job = start("analog", model, data, settings, "required", settings.metric == "accuracy", hardware)
     _check_size(job, hardware)
     judge = None
     if settings.method == "greedy":
@@ -61,7 +61,7 @@ def calibrate(
             if settings.samples
             else spread(regroup(job.batches, 512), _CHIP_VECTORS if bench else _GREEDY_VECTORS)
         )
-        judge = Judge(job.original, batches, settings.metric)
+        judge = Judge(job, batches, settings.metric)
 
     searches = [method for method in (settings.start, settings.method) if method in ("tune", "greedy")]
     rule = next((m for m in (settings.start, settings.method) if m and m not in searches), "quantile")
@@ -83,7 +83,6 @@ def calibrate(
     if bench:
         job.record.totals["chip_calls"] = bench.calls
     for layer in layers:
-        layer.matrix = layer.matrix.clone(memory_format=torch.contiguous_format)
         layer.configure(hardware, settings.seed)
     return job.finish()
 
@@ -138,6 +137,10 @@ def _checked(hardware: Hardware, settings: AnalogSettings, chip: Chip | None) ->
         hardware.changed(age=age)
     if chip is not None and settings.method not in ("snr", "greedy"):
         raise NomacError(f"Only snr and greedy run on a chip, not {settings.method}. Try greedy with start='tune'.")
+    if chip is not None and (settings.distributed or settings.work_dir):
+        raise NomacError(
+            "A chip serves one process, and resumes by its Bench's journal. Drop distributed and work_dir."
+        )
     if chip is not None and (settings.fit_adc or hardware.adc.adjustable):
         raise NomacError("A chip is given only DAC ranges, so its hardware must not have an adjustable ADC.")
     if settings.fit_adc and not hardware.adc.enabled:
@@ -156,33 +159,45 @@ def _check_size(job: Job, hardware: Hardware) -> None:
 
 def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None) -> None:
     """Watch the float model block by block, and put an analog layer in each chosen layer's place."""
-    replay = Replay(job.original, job.batches + (job.openings() if settings.precondition else []), job.layers)
-    rules: dict[str, RangeRule] = {}
-    for stage in track(replay, "Measuring inputs", len(replay)):
-        preconditioners = _preconditioners(job, replay, stage, hardware, settings) if settings.precondition else {}
-        watching = {}
-        for name in (name for names in stage for name in names):
-            layer = AnalogLayer(job.original.get_submodule(name), name, hardware, preconditioners.get(name))
-            watching[name] = RangeRule(layer, rule, settings)
-        with observing(replay, watching, openings=False):
-            replay.advance()
-        rules |= watching
-        # A chip's journal is of the whole model, so there the rules wait until all layers are known.
-        for each in watching.values() if bench is None else ():
-            _apply(job, each, None)
+    batches = job.batches + (job.openings() if settings.precondition else [])
+    replay, source = Replay(job.original, batches, job.layers, ranks=job.ranks), job.original.get_submodule
+    waiting: list[RangeRule] = []  # A chip's journal is of the whole model, so its rules wait for all layers.
 
-    layers = {name: each.layer for name, each in rules.items()}
+    def measure(stage: list[list[str]]) -> dict[str, AnalogLayer]:
+        preconditioners = _preconditioners(job, replay, stage, hardware, settings) if settings.precondition else {}
+        rules = {}
+        for name in (name for names in stage for name in names):
+            layer = AnalogLayer(source(name), name, hardware, preconditioners.get(name))
+            rules[name] = RangeRule(layer, rule, settings, job.ranks)
+        with observing(replay, rules, openings=False):
+            replay.advance()
+        for each in rules.values():
+            each.merge()
+            if not each.reached:
+                each.layer.input_range.zero_()
+            waiting.append(each) if bench else _apply(job, each, None)
+        return {name: each.layer for name, each in rules.items()}
+
+    def empty(name: str, layout: dict[str, Any]) -> AnalogLayer:
+        return AnalogLayer.empty(source(name), name, hardware, layout)
+
+    layers: dict[str, AnalogLayer] = {}
+    for index, stage in enumerate(track(replay, "Measuring inputs", len(replay))):
+        layers |= job.journal.layers(f"ranges-{index}", partial(measure, stage), empty)
+        job.pager.clear()
     if bench:
         bench.open(layers, settings.method)
-        for each in rules.values():
+        for each in waiting:
             with bench.running([each.layer], job.record.notes) if rule == "snr" else nullcontext():
                 _apply(job, each, bench)
-    if unreached := [name for name, each in rules.items() if not each.reached]:
-        reached = [each.layer.input_range.flatten() for each in rules.values() if each.reached]
-        for name in unreached if reached else ():
-            layers[name].input_range.fill_(torch.cat(reached).median())
+    if unreached := [name for name, layer in layers.items() if not layer.input_range.any()]:
+        reached = [layer.input_range.flatten() for layer in layers.values() if layer.input_range.any()]
+        for name in unreached:
+            layers[name].input_range.fill_(torch.cat(reached).median() if reached else 1)
         job.record.notes.append(f"No sample reached {', '.join(unreached)}; each has the model's median range.")
-    job.model = replace(job.model, {job.model.get_submodule(name): layer for name, layer in layers.items()})
+    for layer in layers.values():
+        layer.configure(hardware, settings.seed)
+    job.install(layers)
 
 
 def _apply(job: Job, rule: RangeRule, bench: Bench | None) -> None:
@@ -196,12 +211,14 @@ def _apply(job: Job, rule: RangeRule, bench: Bench | None) -> None:
 def _preconditioners(
     job: Job, replay: Replay, stage: list[list[str]], hardware: Hardware, settings: AnalogSettings
 ) -> dict[str, Any]:
-    samples = {n[0]: InputSample(geometry_of(job.original.get_submodule(n[0])).width, settings.seed) for n in stage}
+    shapes = {names[0]: geometry_of(job.original.get_submodule(names[0])) for names in stage}
+    samples = {name: InputSample(shape, settings.seed, job.pager.device, job.ranks) for name, shape in shapes.items()}
     firsts = {name: sample.openings for name, sample in samples.items()}
     with observing(replay, samples, openings=False), observing(replay, firsts, openings=True):
         replay.rehearse()
     chosen: dict[str, Any] = {}
     for names in stage:
+        samples[names[0]].merge(job.ranks)
         for name in names if samples[names[0]].moments.count else ():
             chosen[name], gain = choose(job.original.get_submodule(name), samples[names[0]], hardware, settings)
             parts = [part for part, used in (chosen[name].parts if chosen[name] else {}).items() if used]

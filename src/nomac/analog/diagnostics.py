@@ -6,7 +6,8 @@ pass gives them all. A share is an estimate, and small ones can come out negativ
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from nomac.analog.layer import AnalogLayer
 from nomac.analog.search import set_noise
 from nomac.analog.tiling import Tile
 from nomac.network.batches import Batch
+from nomac.network.gradients import backpropagate
 from nomac.network.job import Job
 from nomac.network.matmul import product
 from nomac.network.matrix import converted_layers
@@ -34,15 +36,14 @@ class _Tally:
 
     def __init__(self) -> None:
         self.sums: dict[str, float] = defaultdict(float)
-        self.inputs: list[Tensor] = []
+        self.histogram = np.zeros(len(HISTOGRAM_EDGES) - 1, np.int64)
         self.outputs: list[Tensor] = []
 
-    def add(self, layer: AnalogLayer, tile: Tile, x: Tensor, real: Tensor | None, gradient: Tensor | None) -> None:
-        alpha, (weights, scale) = layer.ranges()[tile.row, tile.column].item(), layer.tile_weights(tile)
-        out = torch.zeros(len(x), layer.geometry.outputs)
-        layer.run_tile(tile, x.numpy(), alpha, out.numpy())
+    def add(self, layer: AnalogLayer, tile: Tile, x: Tensor, real: Tensor | None, gradient: Tensor) -> None:
+        alpha = layer.ranges()[tile.row, tile.column].item()
+        weights, scale = (tensor.to(x.device) for tensor in layer.tile_weights(tile))
         keep = slice(None) if real is None else real
-        x, got = x[keep, tile.inputs], out[keep, tile.outputs]
+        x, got = x[tile.group, keep, tile.inputs], layer.answer(tile, x, alpha)[keep]
         exact = product(x, weights).mul_(scale)
         error = got - exact
         levels = got.div_(torch.where(scale > 0, scale, 1) * alpha * layer.compensation(tile))
@@ -54,18 +55,18 @@ class _Tally:
             "saturated": torch.count_nonzero(levels.abs() >= limit),
             "signal": exact.norm() ** 2,
             "error": error.norm() ** 2,
-            "blame": 0 if gradient is None else error.mul_(gradient[keep, tile.outputs]).sum(),
+            "blame": error.mul_(gradient[keep, tile.outputs]).sum(),
         }.items():
             self.sums[key] += float(value)
-        self.inputs.append(_some(x) / alpha)
-        self.outputs.append(_some(levels))
+        sizes = (_some(x) / alpha).abs().log2().clamp(HISTOGRAM_EDGES[0], HISTOGRAM_EDGES[-1])
+        self.histogram += np.histogram(sizes.numpy(), HISTOGRAM_EDGES)[0]
+        self.outputs.append(_some(levels).half())  # A large model has tens of thousands of tiles.
 
     def figures(self, layer: AnalogLayer, tile: Tile, blame: float) -> dict[str, Any]:
         sums, outputs = self.sums, torch.cat(self.outputs).double().numpy()
         centred, spread = outputs - outputs.mean(), outputs.std() or 1.0
         step = layer.adc_range_of(tile) / layer.hardware.adc.levels
         odds = np.unique(np.round(outputs / step), return_counts=True)[1] / len(outputs)
-        sizes = torch.cat(self.inputs).abs().log2().clamp(HISTOGRAM_EDGES[0], HISTOGRAM_EDGES[-1])
         return {
             "clipped": sums["clipped"] / sums["inputs"],
             "saturated": sums["saturated"] / sums["outputs"],
@@ -79,29 +80,41 @@ class _Tally:
                 "quantiles": np.quantile(outputs, QUANTILES).tolist(),
                 "entropy": -(odds * np.log2(odds)).sum(),
             },
-            "input_histogram": np.histogram(sizes.numpy(), HISTOGRAM_EDGES)[0].tolist(),
+            "input_histogram": self.histogram.tolist(),
         }
 
 
 def _some(values: Tensor) -> Tensor:
     picks = torch.randint(values.numel(), (min(_VALUES, values.numel()),), generator=torch.Generator().manual_seed(0))
-    return values.take(picks)
+    return values.take(picks.to(values.device)).cpu()
 
 
 def diagnose(job: Job, batches: list[Batch]) -> None:
     """Add each tile's figures, and each layer's share of the error, to the record."""
     layers = converted_layers(job.model)
     tallies: dict[tuple[str, int], _Tally] = defaultdict(_Tally)
+
+    def count(batch: Batch, layer: AnalogLayer, draw: int, x: Tensor, gradient: Tensor) -> None:
+        vectors, shape = layer.geometry.unfold(x)
+        vectors, gradient = (
+            layer.conditioned(vectors.float().contiguous()),
+            layer.geometry.unfold_output(gradient).float(),
+        )
+        layer.draw, real = draw, batch.unpadded(shape)
+        for tile in layer.tiles:
+            tallies[layer.name, tile.index].add(layer, tile, vectors, real, gradient)
+
+    def watch(batch: Batch, name: str, x: Tensor, output: Tensor) -> tuple[Tensor, Callable]:
+        return x.clone(), partial(count, batch, layers[name], layers[name].draw)
+
+    def loss(batch: Batch, output: Any) -> Tensor:
+        with torch.no_grad():
+            reference = batch.run(job.original)
+        return choose_metric(None, reference, batch)(output, reference, batch)
+
     for index, batch in enumerate(track(batches, "Measuring tiles")):
         set_noise(layers.values(), index)
-        for layer, draw, x, gradient in _calls(job, layers, batch):
-            vectors, shape = layer.geometry.unfold(x)
-            vectors, layer.draw = layer.conditioned(vectors.float().contiguous()), draw
-            if gradient is not None:
-                gradient = layer.geometry.unfold_output(gradient).float()
-            real = batch.unpadded(shape)
-            for tile in layer.tiles:
-                tallies[layer.name, tile.index].add(layer, tile, vectors[tile.group], real, gradient)
+        backpropagate(job.model, job.pager, layers, batch, partial(loss, batch), partial(watch, batch))
 
     blame = sum(tally.sums["blame"] for tally in tallies.values())
     for name, layer in layers.items():
@@ -116,26 +129,3 @@ def diagnose(job: Job, batches: list[Batch]) -> None:
             tiles.append(figures | (tally.figures(layer, tile, blame) if tally else {}))
         share = sum(tile.get("error_share") or 0 for tile in tiles) if blame > 0 else None
         job.record.layers.setdefault(name, {}).update(error_share=share, tiles=tiles)
-
-
-def _calls(
-    job: Job, layers: dict[str, AnalogLayer], batch: Batch
-) -> list[tuple[AnalogLayer, int, Tensor, Tensor | None]]:
-    """Each call of a layer: its noise, its input, and the metric's gradient at its output."""
-    calls, probes = [], []
-
-    def note(layer: AnalogLayer, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
-        if output.numel():
-            calls.append((layer, layer.draw, (*args, *kwargs.values())[0].detach().clone()))
-            probes.append(output.new_zeros(()).expand_as(output).requires_grad_())
-            output = output + probes[-1]
-        return output
-
-    with torch.no_grad():
-        reference = batch.run(job.original)
-    with ExitStack() as hooks, torch.enable_grad():
-        for layer in layers.values():
-            hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
-        loss = choose_metric(None, reference, batch)(batch.run(job.model), reference, batch)
-    gradients = torch.autograd.grad(loss, probes, allow_unused=True) if loss.requires_grad else [None] * len(calls)
-    return [(*call, gradient) for call, gradient in zip(calls, gradients, strict=True)]

@@ -35,7 +35,9 @@ def greedy(job: Job, judge: Judge, settings: AnalogSettings, rule: str | None, b
     history: list[float] = []
     with searching(layers.values(), settings.seed):
         # The replay's trial runs need repeatable noise, so they come before the chip takes over.
-        replay = Replay(job.model, judge.batches, job.layers, lambda batch: set_noise(layers.values(), batch))
+        replay = Replay(
+            job.model, judge.batches, job.layers, lambda batch: set_noise(layers.values(), batch), job.ranks
+        )
 
         def measure() -> Scores:
             return [judge(replay.finish()) for _ in range(bench.repeats if bench else 1)]
@@ -49,7 +51,7 @@ def greedy(job: Job, judge: Judge, settings: AnalogSettings, rule: str | None, b
                 if bench or not scores:
                     scores = measure()
                 history = history or [statistics.fmean(scores)]
-                if rule and tiles == layer.tiles and _resample(replay, RangeRule(layer, rule, settings)):
+                if rule and tiles == layer.tiles and _resample(replay, RangeRule(layer, rule, settings, job.ranks)):
                     scores = measure()
                 for tile in tiles:
                     scores = _tighten(layer, tile, scores, measure, settings)
@@ -80,6 +82,7 @@ def _resample(replay: Replay, rule: RangeRule) -> bool:
     before = rule.layer.input_range.clone()
     with observing(replay, {rule.layer.name: rule}):
         replay.rehearse()
+    rule.merge()
     if rule.reached:
         rule.apply()
     return not before.equal(rule.layer.input_range)

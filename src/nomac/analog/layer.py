@@ -1,24 +1,23 @@
 """A layer that runs on crossbar tiles."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nomac.analog.bank import Bank, kernels_for
 from nomac.analog.chip import Chip, TileName
-from nomac.analog.crossbar import Crossbar, Setting
 from nomac.analog.hardware import Hardware
+from nomac.analog.kernels import Work
 from nomac.analog.noise import key_of
 from nomac.analog.registers import rounded
 from nomac.analog.tiling import Tile, lay_out
 from nomac.errors import NomacError
+from nomac.network.matmul import ROUGH
 from nomac.network.matrix import MatrixLayer, bias_of, weight_of
-from nomac.network.precondition import Floats, Preconditioner
-from nomac.network.threads import threads
+from nomac.network.precondition import Preconditioner
 
-# Of a top conductance, to find its effect. A smaller one would drown in the jitter of the drift compensation.
-_NUDGE = 0.9
+_CPU = torch.device("cpu")
 
 
 class AnalogLayer(MatrixLayer):
@@ -26,6 +25,8 @@ class AnalogLayer(MatrixLayer):
 
     Noise is a function of the seed, the tile and `draw`, which counts the layer's calls.
     """
+
+    BORROWED = frozenset({"matrix"})
 
     matrix: Tensor  # [outputs, width], as in the source
     bias: Tensor | None
@@ -38,7 +39,7 @@ class AnalogLayer(MatrixLayer):
     ) -> None:
         super().__init__(source)
         self.name, self.hardware, self.preconditioner = name, hardware, preconditioner
-        self.seed = self.draw = 0
+        self.seed = 0
         self.searching = False
         self.chip: Chip | None = None  # runs the tiles in the simulator's place
         self.tiles = self._lay_out()
@@ -47,8 +48,7 @@ class AnalogLayer(MatrixLayer):
         self.register_buffer("input_range", torch.ones(self.tiles[-1].row + 1, self.tiles[-1].column + 1))
         self.register_buffer("adc_range", None)
         self.register_buffer("column_top", None)
-        self._programmed: dict[tuple[float, int], _Programmed] = {}
-        self._offset: Tensor | None = None
+        self.reprogram()
 
     @classmethod
     def empty(cls, source: nn.Module, name: str, hardware: Hardware, layout: dict[str, Any]) -> "AnalogLayer":
@@ -72,8 +72,7 @@ class AnalogLayer(MatrixLayer):
         """With the devices' errors at this seed and age, but without converters or the noise of a read."""
         weight = torch.empty(self.geometry.outputs, self.tiles[-1].inputs.stop)
         for tile in self.tiles:
-            state = self._state(tile)
-            weight[tile.outputs, tile.inputs] = state.crossbar.effective() * torch.from_numpy(state.scale)[:, None]
+            weight[tile.outputs, tile.inputs] = self._bank().effective(tile)
         if not self.preconditioner:
             return weight, self.offset()
         weight = self.preconditioner.original_weights(weight)
@@ -97,7 +96,20 @@ class AnalogLayer(MatrixLayer):
             self.adc_range = self.column_top = None
 
     def reprogram(self) -> None:
-        self._programmed, self._offset = {}, None
+        # Keyed by age, as tuning for several ages goes back and forth. Each has the tops that it was programmed with.
+        self._banks: dict[float, tuple[Bank, Tensor | None]] = {}
+        self._on_chip: dict[int, tuple[Tensor, float | None]] = {}  # each tile's scales, and the range it was given
+        self._offsets: dict[torch.device, Tensor] = {}
+
+    def working_bytes(self) -> int:
+        return 4 * self.matrix.numel()
+
+    def rest(self, rebuild: bool) -> None:
+        if rebuild and not self.searching:
+            self._banks = {}
+        for bank, _ in self._banks.values():
+            bank.move(_CPU)
+        self._offsets = {}
 
     def conditioned(self, vectors: Tensor) -> Tensor:
         """What the DACs are given."""
@@ -116,22 +128,22 @@ class AnalogLayer(MatrixLayer):
         scale = rounded(largest / self._top(tile), self.hardware.register_bits)
         return (weights / torch.where(scale > 0, scale, 1)[:, None]).contiguous(), scale
 
-    def offset(self) -> Tensor:
+    def offset(self, device: torch.device = _CPU) -> Tensor:
         """What is added digitally: the bias, and W m if the inputs are centred."""
-        if self._offset is None:
-            self._offset = torch.zeros(len(self.matrix)) if self.bias is None else self.bias
+        if device not in self._offsets:
+            offset = torch.zeros(len(self.matrix)) if self.bias is None else self.bias
             if self.preconditioner and self.preconditioner.mean is not None:
-                self._offset = self._offset + self.matrix.float() @ self.preconditioner.mean.float()
-        return self._offset
+                offset = offset + self.matrix.float() @ self.preconditioner.mean.float()
+            self._offsets[device] = offset.to(device)
+        return self._offsets[device]
 
     def ranges(self) -> Tensor:
         """`input_range` as the chip's registers hold it."""
         return rounded(self.input_range, self.hardware.register_bits)
 
     def adc_range_of(self, tile: Tile) -> float:
-        if self.adc_range is None or not self.hardware.adc.adjustable:
-            return self.hardware.adc.range
-        return rounded(self.adc_range[tile.row, tile.column], self.hardware.register_bits).item()
+        ranges = self._adc_ranges()
+        return self.hardware.adc.range if ranges is None else float(ranges[tile.index])
 
     def key(self, tile: Tile) -> int:
         """Decides all of a tile's noise."""
@@ -139,38 +151,50 @@ class AnalogLayer(MatrixLayer):
 
     def compensation(self, tile: Tile) -> float:
         """The digital factor that makes up for the tile's drift."""
-        return self._state(tile).crossbar.compensation
+        return self._bank().compensations[tile.index]
 
     def multiply(self, vectors: Tensor) -> Tensor:
         x = self.conditioned(vectors)
-        ranges = (self.input_range, self.adc_range, self.column_top)
         self.draw += 1
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *ranges)):
-            return _Tiles.apply(self, x, *ranges)
-        out = self.offset().repeat(x.shape[1], 1)
-        inputs, outputs = x.detach().numpy(), out.numpy()
-        for tile, alpha in zip(self.tiles, self.ranges().flatten().tolist(), strict=True):
-            self.run_tile(tile, inputs[tile.group], alpha, outputs)
+        if torch.is_grad_enabled() and x.shape[1] and self.chip is None:
+            ranges = (self.input_range, self.adc_range, self.column_top)
+            if any(t is not None and t.requires_grad for t in (x, *ranges)):
+                return _Tiles.apply(self, x, *ranges)
+        return self.run(x.detach())
+
+    def run(self, x: Tensor, slopes: Tensor | None = None) -> Tensor:
+        """All tiles on conditioned vectors, with the noise of the present `draw`."""
+        out = self.offset(x.device).expand(x.shape[1], -1).clone(memory_format=torch.contiguous_format)
+        if x.shape[1] and self.chip is None:
+            kernels_for(x).multiply(x, self._work(x.device, self.draw), out, slopes)
+        elif x.shape[1]:
+            for tile, alpha in zip(self.tiles, self.ranges().flatten().tolist(), strict=True):
+                out[:, tile.outputs] += self.answer(tile, x, alpha)
         return out
 
-    def run_tile(self, tile: Tile, x: Floats, alpha: float, out: Floats, slopes: int = 0) -> Tensor | None:
-        """Add one tile's share of the product to `out`. `x` is [tokens, width], conditioned."""
-        if not len(x):
-            return None
-        state = self._state(tile)
+    def answer(self, tile: Tile, x: Tensor, alpha: float) -> Tensor:
+        """One tile's share of `run`, as [tokens, columns], at the range `alpha`."""
         if self.chip is not None:
-            name = TileName(self.name, tile.row, tile.column)
-            if state.alpha != alpha:
-                self.chip.set_range(name, alpha)
-                state.alpha = alpha
-            answer = torch.as_tensor(self.chip.multiply(name, torch.tensor(x[:, tile.inputs]))).detach().cpu()
-            if answer.shape != (len(x), len(state.scale)) or not answer.isfinite().all():
-                raise NomacError(f"The chip must answer {name} with {len(x)} x {len(state.scale)} finite numbers.")
-            out[:, tile.outputs] += answer.numpy() * state.scale
-            return None
-        threads()
-        where = (tile.inputs.start, self._setting(tile, alpha), self.draw, out, tile.outputs.start)
-        return state.crossbar.multiply(x, *where, self.searching, slopes)
+            return self._ask(self.chip, tile, x[tile.group, :, tile.inputs], alpha)
+        work, out = self._work(x.device, self.draw, tile, alpha), x.new_zeros(x.shape[1], tile.shape[0])
+        work.tiles["first_output"] = 0
+        kernels_for(x).multiply(x, work, out)
+        return out
+
+    def _ask(self, chip: Chip, tile: Tile, x: Tensor, alpha: float) -> Tensor:
+        name = TileName(self.name, tile.row, tile.column)
+        if tile.index not in self._on_chip:
+            weights, scale = self.tile_weights(tile)
+            chip.program(name, weights)
+            self._on_chip[tile.index] = (scale, None)
+        scale, given = self._on_chip[tile.index]
+        if given != alpha:
+            chip.set_range(name, alpha)
+            self._on_chip[tile.index] = (scale, alpha)
+        answer = torch.as_tensor(chip.multiply(name, x.to(_CPU, copy=True).contiguous())).detach().cpu()
+        if answer.shape != (len(x), len(scale)) or not answer.isfinite().all():
+            raise NomacError(f"The chip must answer {name} with {len(x)} x {len(scale)} finite numbers.")
+        return (answer * scale).to(x)
 
     def _lay_out(self) -> list[Tile]:
         width = self.preconditioner.width if self.preconditioner else self.geometry.width
@@ -181,17 +205,30 @@ class AnalogLayer(MatrixLayer):
             return 1.0
         return self.column_top.detach()[tile.row, tile.outputs]
 
-    def _state(self, tile: Tile) -> "_Programmed":
-        # Keyed by age, as tuning for several ages goes back and forth between them.
-        if (state := self._programmed.get((self.hardware.age, tile.index))) is None:
-            state = self._programmed[self.hardware.age, tile.index] = _Programmed(self, tile)
-        return state
+    def _tops(self) -> Tensor | None:
+        """[tiles, columns], padded with ones."""
+        if self.column_top is None or not self.hardware.cells.adjustable:
+            return None
+        return nn.utils.rnn.pad_sequence([self._top(tile) for tile in self.tiles], True, 1)  # type: ignore[misc]
 
-    def _setting(self, tile: Tile, alpha: float) -> Setting:
-        state = self._state(tile)
-        change = self._top(tile) / state.top
-        lift = change.numpy() if isinstance(change, Tensor) else change
-        return Setting(alpha, self.adc_range_of(tile), state.scale / lift, lift)
+    def _adc_ranges(self) -> Any:
+        if self.adc_range is None or not self.hardware.adc.adjustable:
+            return None
+        return rounded(self.adc_range.detach(), self.hardware.register_bits).numpy().ravel()
+
+    def _bank(self) -> Bank:
+        if (age := self.hardware.age) not in self._banks:
+            keys, sensitive = list(map(self.key, self.tiles)), self.searching and self.column_top is not None
+            bank = Bank(self.tiles, self.tile_weights, keys, self.hardware, self.searching, sensitive)
+            self._banks[age] = (bank, self._tops())
+        return self._banks[age][0]
+
+    def _work(self, device: torch.device, draw: int, only: Tile | None = None, alpha: float = 0.0) -> Work:
+        (bank := self._bank()).move(device)
+        before = self._banks[self.hardware.age][1]
+        lifts = None if before is None or (now := self._tops()) is None else now / before
+        alphas = self.ranges().detach().numpy().ravel() if only is None else alpha
+        return bank.work(alphas, draw, self._adc_ranges(), lifts, only)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.reprogram()
@@ -202,56 +239,28 @@ def preconditioner_for(inputs: int, scale: bool, centre: bool, hadamard: bool) -
     return Preconditioner(inputs, inputs + inputs % 2 * hadamard, scale, centre, hadamard)
 
 
-class _Programmed:
-    """A tile with its weights on it."""
-
-    def __init__(self, layer: AnalogLayer, tile: Tile) -> None:
-        weights, scale = layer.tile_weights(tile)
-        self.scale, self.top = scale.numpy(), layer._top(tile) * 1
-        self.alpha: float | None = None  # the range that a chip was last given
-        self.sensitivity: Tensor | None = None
-        if layer.chip is not None:
-            layer.chip.program(TileName(layer.name, tile.row, tile.column), weights)
-            return
-        key = layer.key(tile)
-        self.crossbar = Crossbar(weights, layer.hardware, key)
-        if layer.searching and layer.column_top is not None:
-            # The same devices with a lower top: the difference is what the top does to their error.
-            lower = Crossbar(weights * _NUDGE, layer.hardware, key)
-            lowered = lower.weights * (lower.compensation / self.crossbar.compensation / _NUDGE)
-            self.sensitivity = (self.crossbar.weights - lowered) / -math.log(_NUDGE)
-
-
 class _Tiles(torch.autograd.Function):
     """All of a layer's tiles, with straight-through gradients for the inputs and the ranges."""
 
     @staticmethod
     def forward(ctx: Any, layer: AnalogLayer, x: Tensor, *ranges: Tensor | None) -> Tensor:
-        out = layer.offset().repeat(x.shape[1], 1)
-        ctx.x, ctx.ranges, ctx.tiles = x.detach().numpy(), ranges, []
-        count = 3 if any(ctx.needs_input_grad[3:]) else 1
-        for tile, alpha in zip(layer.tiles, layer.ranges().flatten().tolist(), strict=True):
-            slopes = layer.run_tile(tile, ctx.x[tile.group], alpha, out.numpy(), count)
-            if slopes is not None:
-                ctx.tiles.append((tile, layer._state(tile), layer._setting(tile, alpha), slopes))
-        return out
+        kinds, columns = 3 if any(ctx.needs_input_grad[3:]) else 1, max(tile.shape[0] for tile in layer.tiles)
+        slopes = x.new_empty(len(layer.tiles), kinds * x.shape[1], columns, dtype=ROUGH)
+        ctx.layer, ctx.ranges = layer, ranges
+        ctx.save_for_backward(x.clone() if x.is_inference() else x, slopes)
+        return layer.run(x.detach(), slopes)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x_gradient, upstream = torch.zeros(ctx.x.shape), gradient.contiguous().numpy()
-        alphas, bounds, tops = (torch.zeros(() if t is None else t.shape) for t in ctx.ranges)
-        threads()
-        while ctx.tiles:
-            tile, state, setting, slopes = ctx.tiles.pop()
-            alpha, bound, top = state.crossbar.gradients(
-                *(ctx.x[tile.group], tile.inputs.start, setting, slopes, upstream, tile.outputs.start),
-                x_gradient[tile.group].numpy(),
-                state.sensitivity if ctx.needs_input_grad[4] else None,
-            )
-            alphas[tile.row, tile.column] = alpha
-            if bounds.ndim:
-                bounds[tile.row, tile.column] = bound
-            if top is not None:
-                tops[tile.row, tile.outputs] = top
-        by_logs = zip((alphas, bounds, tops), ctx.ranges, strict=True)
-        return None, x_gradient, *(None if value is None else by_log / value for by_log, value in by_logs)
+        layer, (x, slopes), (alphas, bounds, tops) = ctx.layer, ctx.saved_tensors, ctx.ranges
+        work = layer._work(x.device, 0)
+        change = layer._bank().sensitivity if ctx.needs_input_grad[4] else None
+        found = kernels_for(x).gradients(x.detach(), work, slopes, gradient.contiguous(), change)
+        by_alphas, by_bounds, by_tops = (found.slopes[:, 0].sum(1) + found.dacs).view_as(alphas) / alphas, None, None
+        if ctx.needs_input_grad[3]:
+            by_bounds = found.slopes[:, 1].sum(1).view_as(bounds) / bounds
+        if found.devices is not None:
+            # In the layer's units, a higher top shrinks the fixed noise by as much, and read noise by its root.
+            lifts = found.devices - found.slopes[:, 0] - found.slopes[:, 2] / 2
+            by_tops = torch.cat([lifts[tile.index, : tile.shape[0]] for tile in layer.tiles]).view_as(tops) / tops
+        return None, found.x, by_alphas, by_bounds, by_tops

@@ -40,13 +40,16 @@ class Noise:
 @numba.njit(cache=True, parallel=True)
 def _fill(out: Floats, key: int) -> None:
     for block in numba.prange((out.shape[1] + LANES - 1) // LANES):
-        store(out, 0, block * LANES, normal(key, block * LANES))
+        store(out, 0, block * LANES, normal(key, key >> 24, block * LANES))
 
 
 @numba.njit(inline="always")
-def normal(key: int, position: int) -> Lanes:
-    """The numbers at `position` and the LANES - 1 after it, by the inverse of the normal distribution."""
-    word = _scramble(_scramble(counting(position) ^ key) + (key >> 24))
+def normal(key: int, salt: int, position: int) -> Lanes:
+    """The numbers at `position` and the LANES - 1 after it, by the inverse of the normal distribution.
+
+    Of `key` and `salt`, the low 32 bits count.
+    """
+    word = _scramble(_scramble(counting(position) ^ key) + salt)
     tail = (to_float(word >> 1) + 0.5) * 2.0**-32
     # ln p from the float's exponent, and a polynomial in its mantissa that is within 2e-5 of ln(1 + m).
     exponent, m = to_float(bits_of(tail) >> 23) - 127, from_bits(bits_of(tail) & 0x7FFFFF | 0x3F800000) - 1

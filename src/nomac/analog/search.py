@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError
 from nomac.network.batches import Batch
+from nomac.network.job import Job
 from nomac.network.metrics import Metric, choose_metric, positions
 
 # A search meets other devices and noise than any evaluation, whose seeds lie below this.
@@ -27,6 +27,7 @@ def searching(layers: Iterable[AnalogLayer], seed: int) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.searching = False
+            layer.configure(layer.hardware, seed)
 
 
 def set_noise(layers: Iterable[AnalogLayer], batch: int) -> None:
@@ -36,21 +37,28 @@ def set_noise(layers: Iterable[AnalogLayer], batch: int) -> None:
 
 
 class Judge:
-    """Scores outputs on some batches against the float model's. Lower is better."""
+    """Scores outputs on some batches against the float model's. Lower is better.
 
-    def __init__(self, original: nn.Module, batches: list[Batch], metric: str | Metric | None) -> None:
+    Each rank gives it the outputs for its `own` batches, and all get the same score.
+    """
+
+    def __init__(self, job: Job, batches: list[Batch], metric: str | Metric | None) -> None:
+        self.batches, self.own, self._ranks = batches, job.ranks.share(len(batches)), job.ranks
         with torch.no_grad():
-            self.batches, self.references = batches, [batch.run(original) for batch in batches]
-        self.metric = choose_metric(metric, self.references[0], batches[0])
-        self.sizes = [len(positions(*pair)) for pair in zip(self.references, batches, strict=True)]
+            self._references = [batches[index].run(job.original) for index in self.own]
+            first = self._references[0] if self.own else batches[0].run(job.original)
+        self.metric = choose_metric(metric, first, batches[0])
+        self._sizes = [len(positions(output, batches[i])) for i, output in zip(self.own, self._references, strict=True)]
         # Fail now, not after the long work, if the metric needs what the data lacks.
-        self(self.references)
+        self(self._references)
 
     @torch.no_grad()
     def __call__(self, outputs: Iterable[Any]) -> float:
-        rows = zip(outputs, self.references, self.batches, strict=True)
+        rows = zip(outputs, self._references, (self.batches[index] for index in self.own), strict=True)
         try:
             scores = [float(self.metric(*row)) for row in rows]
         except TypeError as error:
             raise NomacError(f"A metric takes (output, reference, batch) and returns a number: {error}") from error
-        return sum(score * size for score, size in zip(scores, self.sizes, strict=True)) / sum(self.sizes)
+        sums = [sum(score * size for score, size in zip(scores, self._sizes, strict=True)), sum(self._sizes)]
+        total, size = self._ranks.sum(torch.tensor(sums, dtype=torch.float64)).tolist()
+        return total / size

@@ -17,6 +17,11 @@ class Tile:
     inputs: slice
     outputs: slice
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Its columns and rows."""
+        return self.outputs.stop - self.outputs.start, self.inputs.stop - self.inputs.start
+
 
 def split(count: int, limit: int) -> list[slice]:
     """The fewest near-equal runs of at most `limit`, longer ones first: 768 by 512 is 384 and 384."""

@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from nomac.analog.layer import AnalogLayer
 from nomac.analog.search import Judge, searching, set_noise
 from nomac.errors import NomacError
 from nomac.network.batches import Batch, hold_back, regroup
+from nomac.network.gradients import recomputing
 from nomac.network.job import Job
 from nomac.network.matrix import converted_layers
 from nomac.progress import track
@@ -47,7 +48,9 @@ def tune(job: Job, settings: AnalogSettings) -> list[float]:
     hardware = layers[0].hardware
     chips = [hardware.changed(age=age) for age in settings.ages] or [hardware]
     training, held = hold_back(regroup(job.batches, _BATCH_TOKENS))
-    judge = Judge(job.original, held, settings.metric)
+    # A step takes a batch from each rank.
+    training = regroup(training, _BATCH_TOKENS // job.ranks.count)
+    judge = Judge(job, held, settings.metric)
     first = {layer: layer.state_dict() for layer in layers}
     knobs = [knob for layer in layers for knob in _knobs(layer, hardware)]
     rates = [_COLUMN_RATE if knob.name == "column_top" else _RATE for knob in knobs]
@@ -59,20 +62,20 @@ def tune(job: Job, settings: AnalogSettings) -> list[float]:
         set_noise(layers, batch)
 
     def outputs(chip: Hardware) -> Iterator[object]:
-        for index, batch in enumerate(held):
+        for index in judge.own:
             use(chip, index)
-            yield batch.run(job.model)
+            yield held[index].run(job.model)
 
     def check() -> float:
         for layer in layers if hardware.cells.adjustable else ():
             layer.reprogram()
         return sum(judge(outputs(chip)) for chip in chips) / len(chips)
 
-    with searching(layers, settings.seed):
+    with searching(layers, settings.seed), recomputing(job.model, job.pager):
         history, best = [check()], None
-        batches = _shuffled(training, settings.seed)
+        batches = islice(_shuffled(training, settings.seed), job.ranks.rank, None, job.ranks.count)
         for step in track(range(1, settings.steps + 1), "Tuning ranges"):
-            use(chips[step % len(chips)], len(held) + step)
+            use(chips[step % len(chips)], len(held) + step * job.ranks.count + job.ranks.rank)
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * (1 + math.cos(math.pi * (step - 1) / settings.steps)) / 2
             _descend(job, judge, next(batches), optimizer, knobs)
@@ -83,8 +86,8 @@ def tune(job: Job, settings: AnalogSettings) -> list[float]:
                 earlier = min(history[:-_PATIENCE], default=math.inf)
                 if min(history[-_PATIENCE:]) > earlier - _LEAST_GAIN * min(abs(earlier), abs(history[0])):
                     break
+        use(hardware, 0)
 
-    use(hardware, 0)
     for index, knob in enumerate(knobs):
         setattr(knob.layer, knob.name, best[index].exp() if best else first[knob.layer].get(knob.name))
     return history
@@ -113,7 +116,8 @@ def _descend(job: Job, judge: Judge, batch: Batch, optimizer: torch.optim.Optimi
         raise NomacError("The metric or the model passes no gradient, which tune needs. Use the method greedy.")
     optimizer.zero_grad()
     loss.backward()
-    # Each batch gets the same say. Otherwise one hard batch would silence Adam for many steps.
+    # Each step gets the same say. Otherwise one hard batch would silence Adam for many steps.
+    job.ranks.sum_gradients(knob.log for knob in knobs)
     gradients = [knob.log.grad for knob in knobs if knob.log.grad is not None]
     if 0 < (size := math.hypot(*(gradient.norm() for gradient in gradients))) < math.inf:
         for gradient in gradients:

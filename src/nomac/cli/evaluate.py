@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from nomac.ages import ages_in, spoken
-from nomac.cli.options import Folder, Json, Labels, show
+from nomac.cli.options import Device, Folder, Json, Labels, show, under_torchrun
 from nomac.errors import NomacError
 
 _COLUMNS = {"perplexity": ".2f", "accuracy": ".2%", "kl": ".4f", "agreement": ".2%"}
@@ -21,6 +21,7 @@ def evaluate(
     ages: Annotated[list[str] | None, Option(help="Ages of the chip, such as 1h,1d,1y.")] = None,
     seeds: Annotated[int, Option(min=1, help="How many simulated chips to average over.")] = 3,
     register_bits: Annotated[int | None, Option(min=4, max=24, help="Round ranges and scales, as export does.")] = None,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Measure perplexity or accuracy, and KL and agreement against the float model."""
@@ -28,8 +29,10 @@ def evaluate(
     from nomac.analog import load_hardware
     from nomac.checkpoint import load_with_original, read_manifest
     from nomac.network import readers
+    from nomac.network.device import choose_device
 
     readers.check_path(data)
+    choose_device(device)
     own = read_manifest(folder).hardware
     if own is None and (hardware or ages or register_bits):
         raise NomacError("--hardware, --ages and --register-bits are for analog models.")
@@ -40,6 +43,7 @@ def evaluate(
         chips = [chip.changed(register_bits=register_bits) for chip in chips]
     model, original = load_with_original(folder, reference)
     options: dict[str, Any] = {"labels": labels, "samples": samples, "seq_len": seq_len, "seeds": seeds}
+    options |= {"device": device, "distributed": under_torchrun()}
     results = [nomac.evaluate(model, data, original, hardware=chip, **options) for chip in chips]
     show(results if len(results) > 1 else results[0], _table(results), as_json)
 

@@ -2,13 +2,16 @@
 
 import inspect
 import json
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional, get_args, get_origin
 
 import typer
 
-from nomac.settings import Settings
+from nomac.errors import NomacError
+from nomac.settings import DEVICE_HELP, Settings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder from quantize or calibrate.")]
@@ -18,6 +21,7 @@ Data = Annotated[
     typer.Option(help="A text file, a table or an image folder. A causal language model can do without."),
 ]
 Labels = Annotated[Path | None, typer.Option(help="Each class's label on a line, in the model's order.")]
+Device = Annotated[str, typer.Option(help=DEVICE_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -26,7 +30,8 @@ def with_settings(settings: type[Settings]) -> Callable[[Callable], Callable]:
 
     def decorate(command: Any) -> Callable:
         parameters = list(inspect.signature(command).parameters.values())[:-1]
-        for name in sorted(settings.model_fields, key=lambda name: name in Settings.model_fields):
+        names = [name for name in settings.model_fields if name != "distributed"]
+        for name in sorted(names, key=lambda name: name in Settings.model_fields):
             field = settings.model_fields[name]
             kind = Annotated[_plain(field.annotation), typer.Option(help=field.description)]  # type: ignore[valid-type]
             parameters.append(
@@ -48,19 +53,40 @@ def _plain(kind: Any) -> Any:
     return Optional[get_args(kind)[0]]  # noqa: UP045
 
 
+def under_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def speaks() -> bool:
+    """Of several ranks, the first prints and saves."""
+    return not under_torchrun() or os.environ.get("RANK") == "0"
+
+
 def show(result: Any, text: str, as_json: bool) -> None:
-    print(json.dumps(result, indent=1) if as_json else text)
+    if speaks():
+        print(json.dumps(result, indent=1) if as_json else text)
 
 
 def convert(verb: str, output: Path, as_json: bool, *args: Any, **options: Any) -> None:
     """Run `quantize` or `calibrate`, save the model and print its summary."""
     import nomac
     from nomac.checkpoint import check_output
+    from nomac.network.device import choose_device
+    from nomac.network.ranks import ALONE, join
     from nomac.record import record_of
     from nomac.summary import describe
 
     check_output(output)
-    model = getattr(nomac, verb)(*args, **options)
-    nomac.save(model, output)
+    own_folder = output.resolve().with_name(f".{output.resolve().name}.partial")
+    work_dir = options.pop("work_dir") or own_folder
+    if work_dir.resolve().is_relative_to(output.resolve()):
+        raise NomacError(f"--work-dir must lie outside {output}, which is replaced at the end.")
+    model = getattr(nomac, verb)(*args, **options, work_dir=work_dir, distributed=under_torchrun())
+    if speaks():
+        nomac.save(model, output)
+    ranks = join(choose_device(options["device"], distributed=True)) if under_torchrun() else ALONE
+    ranks.any(False)  # Until the checkpoint is saved, the finished blocks are all there is.
+    if ranks.leads_machine:
+        shutil.rmtree(own_folder, ignore_errors=True)
     record = record_of(model)
     show(record.model_dump(mode="json"), f"{describe(record)}\nSaved to {output}.", as_json)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nomac.cli.options import Json, Labels, show
+from nomac.cli.options import Device, Json, Labels, show
 
 
 def report(
@@ -12,12 +12,13 @@ def report(
     data: Annotated[Path | None, Option(help="Unseen data to measure quality on.")] = None,
     labels: Labels = None,
     samples: Annotated[int, Option(min=1, help="How many windows, rows or images of it.")] = 32,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Write an HTML page on a converted model, or one that compares several."""
     from nomac.report import write_report
 
-    entries = write_report(folders, output, data, labels, samples)
+    entries = write_report(folders, output, data, labels, samples, device)
     show(
         {"path": str(output), "quality": {entry.name: entry.quality for entry in entries}},
         f"Wrote {output}.",

@@ -116,7 +116,7 @@ def _gaussian(design: "Design") -> "Activity":
 
     width, generator = TILES * design.lanes, torch.Generator().manual_seed(0)
     weight, x = (torch.randn(rows, width, generator=generator) for rows in (TILES, TOKENS))
-    matrix = Solver(width).solve(weight, design.weights.format, design.weights.grouped)  # type: ignore[union-attr]
+    matrix = Solver(width, grouped=design.weights.grouped).solve(weight, design.weights.format)  # type: ignore[union-attr]
     return matrix, (x / x.abs().amax(1, keepdim=True) * activation_limit(design.act_bits)).round().long().numpy()
 
 

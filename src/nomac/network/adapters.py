@@ -60,7 +60,7 @@ class Attention(nn.Module):
         if swap:
             q, k, v = (x.transpose(0, 1) for x in (q, k, v))
         # Identity projections leave torch to handle every form of mask, exactly as it did before.
-        same = torch.eye(self.embed_dim, dtype=q.dtype)
+        same = torch.eye(self.embed_dim, dtype=q.dtype, device=q.device)
         mixed, weights = F.multi_head_attention_forward(
             *(q, k, v, self.embed_dim, self.num_heads, None, None, self.bias_k, self.bias_v),
             *(self.add_zero_attn, 0.0, same, None, False, key_padding_mask, need_weights, attn_mask),

@@ -1,7 +1,7 @@
 """Users' batches in one form."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nomac.errors import NomacError
 from nomac.network.matmul import QuickProducts
+from nomac.network.paging import Pager
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Batch:
     kwargs: dict[str, Any] = field(default_factory=dict)
     labels: Tensor | None = None
     opening: bool = False  # made by `Job.openings`, and not the user's
+    pager: Pager | None = None
 
     def __len__(self) -> int:
         first = self.tensors[0]
@@ -31,14 +33,21 @@ class Batch:
         return tensors_in((self.args, self.kwargs))
 
     def run(self, model: nn.Module) -> Any:
-        with QuickProducts():
+        with self.pager or QuickProducts():
             return model(*self.args, **self.kwargs)
+
+    def on(self, pager: Pager) -> "Batch":
+        """On the pager's device, to run the models that it has adopted."""
+        return replace(self._changed(lambda tensor: tensor.to(pager.device)), pager=pager)
 
     def take(self, samples: slice) -> "Batch":
         """Some of the samples, for a batch whose tensors count them along their first axis."""
         count = len(self)
-        parts = (self.args, self.kwargs, self.labels)
-        return Batch(*tree_map_only(Tensor, lambda t: t[samples] if t.shape[:1] == (count,) else t, parts))
+        return self._changed(lambda tensor: tensor[samples] if tensor.shape[:1] == (count,) else tensor)
+
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        args, kwargs, labels = tree_map_only(Tensor, change, (self.args, self.kwargs, self.labels))
+        return replace(self, args=args, kwargs=kwargs, labels=labels)
 
     def brief(self) -> "Batch":
         """A cheap batch that takes the same path through the model."""
@@ -50,7 +59,7 @@ class Batch:
         short = {key: value[:1, :16] for key, value in text.items()}
         if "attention_mask" in short:
             short["attention_mask"] = torch.ones_like(short["attention_mask"])
-        return Batch(kwargs=self.kwargs | short)
+        return Batch(kwargs=self.kwargs | short, pager=self.pager)
 
     def unpadded(self, shape: tuple[int, ...]) -> Tensor | None:
         """Which positions of a [*shape, features] tensor are real, flattened. None if all are."""

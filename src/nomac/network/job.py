@@ -1,9 +1,10 @@
 """The start and the end that both conversions share."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
+from importlib.metadata import version
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,13 +12,17 @@ import torch
 from torch import nn
 
 from nomac.errors import NomacError
-from nomac.network import metrics, readers
+from nomac.files import check_file
+from nomac.network import mapped, metrics, readers, surgery
 from nomac.network.batches import Batch, batches_of, regroup, spread
-from nomac.network.matrix import converted_layers, weight_count
+from nomac.network.device import choose_device
+from nomac.network.journal import Journal, fingerprint
+from nomac.network.matrix import MatrixLayer, converted_layers, weight_count
+from nomac.network.paging import Pager
 from nomac.network.pretrained import context_length, is_causal, load_pretrained, source_of
+from nomac.network.ranks import ALONE, Ranks, join
 from nomac.network.sampling import sample_text
 from nomac.network.selection import select
-from nomac.network.surgery import mark_converted, return_weights, working_copy
 from nomac.record import Record
 from nomac.settings import Settings
 
@@ -38,6 +43,14 @@ class Job:
     example: Batch | None  # the first batch, or a stand-in
     layers: list[str]
     record: Record
+    pager: Pager  # The batches are on its device, and the models run through it.
+    ranks: Ranks
+    journal: Journal
+
+    def install(self, layers: Mapping[str, MatrixLayer]) -> None:
+        """Put converted layers in their places in `model`."""
+        self.model = surgery.replace(self.model, {self.model.get_submodule(name): layers[name] for name in layers})
+        self.pager.adopt(self.model)
 
     def openings(self) -> list[Batch]:
         """Texts of one token, for a causal model: half the data's own first tokens, and half any of its tokens.
@@ -54,7 +67,8 @@ class Job:
             rows += [ids[mask] for ids, mask in zip(text["input_ids"], real, strict=True)]
         anywhere, firsts = torch.cat(rows)[:: 2 * _OPENING_EVERY], torch.cat([row[:1] for row in rows])
         tokens = torch.cat([anywhere, firsts[torch.arange(len(anywhere)) % len(firsts)]])
-        return [replace(batch, opening=True) for batch in batches_of(tokens[:, None].split(1024), self.original)]
+        batches = batches_of(tokens[:, None].split(1024), self.original)
+        return [replace(batch.on(self.pager), opening=True) for batch in batches]
 
     @torch.no_grad()
     def measure_fit(self) -> None:
@@ -67,12 +81,13 @@ class Job:
             self.record.totals["fit"] = {key: value.item() for key, value in figures.items() if value.isfinite()}
 
     def finish(self) -> nn.Module:
-        return_weights(self.model)
+        self.pager.close()
+        surgery.return_weights(self.model, keep_mapped=self.journal.folder is not None)
         weights = weight_count(converted_layers(self.model).values())
         others = sum(parameter.numel() for parameter in self.model.parameters())
         self.record.totals |= {"weights": weights, "share": weights / (weights + others)}
         self.record.totals["causal"] = is_causal(self.original)
-        return mark_converted(self.model, self.record)
+        return surgery.mark_converted(self.model, self.record)
 
 
 def start(
@@ -82,17 +97,23 @@ def start(
     settings: Settings,
     need: Literal["none", "helps", "required"],
     labelled: bool = False,
+    hardware: object = None,
 ) -> Job:
     """Load and check everything, cheapest first. `need` says what to do about missing data."""
+    pager = Pager(choose_device(settings.device, settings.distributed))
+    ranks = join(pager.device) if settings.distributed else ALONE
+    if settings.work_dir:
+        check_file(settings.work_dir / "block")
     if isinstance(data, str | os.PathLike):
         readers.check_path(Path(data))
     if isinstance(model, str | os.PathLike):
         model = load_pretrained(os.fspath(model))
+        mapped.register(model.parameters())
     if not isinstance(model, nn.Module):
         raise NomacError(f"The model must be an nn.Module, a name or a folder, not {type(model).__name__}.")
     if converted_layers(model):
         raise NomacError("The model is already converted. Start from the float model.")
-    original, causal = working_copy(model), is_causal(model)
+    original, causal = surgery.working_copy(model), is_causal(model)
 
     if settings.samples == 0:
         data, causal = None, False
@@ -106,26 +127,36 @@ def start(
     batches = []
     if data is not None:
         batches = list(islice(batches_of(data, original, settings.samples), None if settings.samples else MOST_BATCHES))
+    pager.adopt(original)
+    batches = [batch.on(pager) for batch in batches]
 
     example = batches[0] if batches else None
     if not batches and is_causal(model):
         example = next(
             batches_of(torch.zeros(1, context_length(model, None, _SAMPLED_LENGTH), dtype=torch.long), original)
-        )
+        ).on(pager)
     layers, left = select(original, example, settings.include, settings.exclude, settings.include_head)
+
+    options, mark = settings.model_dump(mode="json"), ""
+    if settings.work_dir or ranks.count > 1:
+        structure = ([(name, type(module)) for name, module in original.named_modules()], vars(original).get("config"))
+        described = (version("nomac"), options | {"device": None}, hardware, structure)
+        tensors = chain(original.parameters(), original.buffers(), *(batch.tensors for batch in batches))
+        mark = fingerprint(described, tensors, ranks)
 
     notes = []
     if not batches and causal and need != "none":
         length = context_length(model, settings.seq_len, _SAMPLED_LENGTH)
-        text = sample_text(original, settings.samples or _SAMPLED_TEXTS, length, settings.seed)
-        batches = regroup(list(batches_of(text, original)), 1024)
+        text = sample_text(original, settings.samples or _SAMPLED_TEXTS, length, settings.seed, pager)
+        batches = regroup([batch.on(pager) for batch in batches_of(text, original)], 1024)
         notes.append("Calibrated on text that the model sampled itself. Pass --data to use your own.")
     record = Record(
         target=target,
         source=source_of(model),
-        settings=settings.model_dump(mode="json"),
+        settings=options | {"device": pager.device.type},
         samples=sum(map(len, batches)),
         left_in_float=left,
         notes=notes,
     )
-    return Job(original, working_copy(original), batches, next(iter(batches), example), layers, record)
+    journal, example = Journal(settings.work_dir, mark, ranks, record.layers), next(iter(batches), example)
+    return Job(original, surgery.working_copy(original), batches, example, layers, record, pager, ranks, journal)

@@ -51,7 +51,7 @@ class QuickProducts(TorchFunctionMode):
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         else:
             bias, x, weight = args[0], args[1], args[2].T
-        plain = isinstance(weight, Tensor) and weight.ndim == 2 and x.ndim >= 2
+        plain = isinstance(weight, Tensor) and weight.ndim == 2 and x.ndim >= 2 and x.is_cpu
         if not plain or x.dtype != weight.dtype or x.shape[-1] != weight.shape[1]:
             return func(*args)
         if x.dtype == ROUGH != torch.float32 or (weight.requires_grad and torch.is_grad_enabled()):

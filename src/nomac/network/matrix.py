@@ -1,15 +1,18 @@
 """Any Linear, Conv1D or ConvNd seen as one matrix."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nomac.errors import NomacError
+from nomac.network.device import choose_device
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -120,10 +123,16 @@ class AbsentWeight:
 
 
 class MatrixLayer(nn.Module):
-    """A converted layer. It is called as its source was; subclasses supply the product."""
+    """A converted layer. It is called as its source was; subclasses supply the product.
+
+    Its tensors stay on the CPU. It computes where its input is, and keeps what it needs there until `rest`.
+    """
+
+    BORROWED: ClassVar[frozenset[str]] = frozenset()  # keys of the state dict that are the source layer's own
 
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
+        self.draw = 0  # A noisy layer counts its calls here, and each count has its own noise.
         # Parents read sizes and strides from their layers.
         for key, value in vars(source).items():
             if not key.startswith("_") and isinstance(value, int | str | tuple):
@@ -132,6 +141,7 @@ class MatrixLayer(nn.Module):
         weight = source.weight
         assert isinstance(weight, Tensor)
         self.weight = AbsentWeight(weight.dtype, weight.shape, torch.device("cpu"))
+        self._handle, self._description = _register(self), repr(self.geometry)
 
     def multiply(self, vectors: Tensor) -> Tensor:
         """[groups, tokens, width] to [tokens, outputs], bias included, in contiguous fp32."""
@@ -145,17 +155,60 @@ class MatrixLayer(nn.Module):
         """What, with the source layer and the state dict, rebuilds this layer."""
         raise NotImplementedError
 
+    def working_bytes(self) -> int:
+        """The memory that running takes."""
+        raise NotImplementedError
+
+    def rest(self, rebuild: bool) -> None:
+        """Free a GPU's memory. With `rebuild`, also what takes long to make again."""
+        raise NotImplementedError
+
     def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            if input.requires_grad:
+                return torch.compiler.disable(self.compute)(input)
+            return torch.ops.nomac.layer(input, self._handle, self._description)
+        return self.compute(input)
+
+    def compute(self, input: Tensor) -> Tensor:
         vectors, shape = self.geometry.unfold(input)
         return self.geometry.fold(self.multiply(vectors.float().contiguous()).to(input.dtype), shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `model.half()` changes the type that flows between layers. It must not round the chip's numbers.
         probe = fn(torch.empty(0, dtype=self.weight.dtype))
-        if not probe.is_cpu:
-            raise NomacError(f"Converted layers run on the CPU, and cannot move to {probe.device}.")
+        if probe.device != self.weight.device:
+            choose_device(probe.device)
+            self.rest(rebuild=False)
         self.weight = AbsentWeight(probe.dtype, self.weight.shape, probe.device)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = _register(self)
+
+
+# torch.compile sees a layer as one operator, which finds the layer by its handle. Handles count up, so each run of
+# a program has the same ones, and finds its graphs in torch's cache.
+_LAYERS: WeakValueDictionary[int, MatrixLayer] = WeakValueDictionary()
+_HANDLES = itertools.count()
+_OPERATORS = torch.library.Library("nomac", "DEF")
+# A CUDA graph would replay an analog layer's noise.
+_OPERATORS.define("layer(Tensor input, int handle, str geometry) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
+_OPERATORS.impl("layer", lambda input, handle, _: _LAYERS[handle].compute(input), "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("nomac::layer", lib=_OPERATORS)
+def _output_like(input: Tensor, handle: int, description: str) -> Tensor:
+    """The description is there for torch's cache, to tell apart the layers that other runs gave this handle."""
+    geometry = _LAYERS[handle].geometry
+    vectors, shape = geometry.unfold(input)
+    return geometry.fold(input.new_empty(vectors.shape[1], geometry.outputs), shape)
+
+
+def _register(layer: MatrixLayer) -> int:
+    _LAYERS[handle := next(_HANDLES)] = layer
+    return handle
 
 
 def converted_layers(model: nn.Module) -> dict[str, Any]:

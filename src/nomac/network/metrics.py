@@ -41,7 +41,7 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, reference: Tensor) -> Tensor:
-        total, rows = torch.zeros((), dtype=torch.float64), max(1, 2**18 // logits.shape[1])
+        total, rows = logits.new_zeros((), dtype=torch.float64), max(1, 2**18 // logits.shape[1])
         ctx.gradient = torch.empty_like(logits) if ctx.needs_input_grad[0] else None
         for start in range(0, len(logits), rows):
             own, wanted = (x[start : start + rows].log_softmax(-1) for x in (logits, reference))

@@ -18,9 +18,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nomac.network.device import gpu_kernels
 from nomac.network.threads import threads
 
 Floats = NDArray[np.float32]
+
+_BAND = 512  # rows
 
 
 class Preconditioner(nn.Module):
@@ -69,19 +72,31 @@ class Preconditioner(nn.Module):
     def original_weights(self, weight: Tensor) -> Tensor:
         """W T: the inverse of `weights`."""
         rows = weight.reshape(-1, self.width).clone(memory_format=torch.contiguous_format)
-        _unmix_rows(rows.numpy(), self.passes, threads())
-        return (rows[:, : self.inputs] * self.terms()[1]).view(*weight.shape[:-1], self.inputs)
+        if rows.is_cpu:
+            _unmix_rows(rows.numpy(), self.passes, threads())
+        for _ in range(0 if rows.is_cpu else self.passes):
+            rows = torch.cat([rows[:, 0::2] + rows[:, 1::2], rows[:, 0::2] - rows[:, 1::2]], 1)
+        return (rows[:, : self.inputs] * self.terms()[1].to(rows.device)).view(*weight.shape[:-1], self.inputs)
 
     def gram(self, gram: Tensor) -> Tensor:
         """T G T^T."""
         gain = self.terms()[1]
-        return self._mix(self._mix(gram, None, gain).T, None, gain)
+        half = self._mix(gram, None, gain).T
+        del gram  # At 11008 inputs, each of these matrices takes half a gigabyte.
+        whole = half.new_empty(self.width, self.width)
+        for source, target in zip(half.split(_BAND), whole.split(_BAND), strict=True):
+            target.copy_(self._mix(source, None, gain))
+        return whole
 
     def _mix(self, x: Tensor, mean: Tensor | None, gain: Tensor) -> Tensor:
         mean = torch.zeros(self.inputs) if mean is None else mean
         rows = x.detach().reshape(-1, self.inputs).contiguous()
-        out = torch.empty(len(rows), self.width)
-        _mix_rows(rows.numpy(), mean.numpy(), gain.numpy(), self.passes, out.numpy(), threads())
+        if rows.is_cpu:
+            out = torch.empty(len(rows), self.width)
+            _mix_rows(rows.numpy(), mean.numpy(), gain.numpy(), self.passes, out.numpy(), threads())
+        else:
+            terms = torch.stack([mean, gain]).to(rows.device, non_blocking=True)
+            out = gpu_kernels("network.gpu").mix(rows, terms, self.width, self.passes)
         return out.view(*x.shape[:-1], self.width)
 
 

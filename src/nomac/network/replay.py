@@ -1,9 +1,8 @@
 """Running a model one block at a time, with no knowledge of its architecture.
 
-A block is an element of an outermost ModuleList or Sequential. Stage k is what the model does after block
-k - 1 and up to the end of block k; the last stage is what follows the last block. To reach a stage the model
-is called as usual, while each finished block returns its remembered output at once. So masks, position
-tables and skip connections arrive by the model's own code.
+Stage k is what the model does after block k - 1 and up to the end of block k; the last stage is what follows the
+last block. To reach a stage the model is called as usual, while each finished block returns its remembered output
+at once. So masks, position tables and skip connections arrive by the model's own code.
 """
 
 from collections import Counter, defaultdict
@@ -17,7 +16,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from nomac.network.batches import Batch, tensors_in
+from nomac.network.blocks import find_blocks, standing_in
 from nomac.network.matrix import geometry_of
+from nomac.network.ranks import ALONE, Ranks
 
 
 class _StageOver(BaseException):
@@ -28,7 +29,8 @@ class Replay:
     """A model and its batches, paused before a stage.
 
     `stages[k]` lists stage k's layers in the order of their calls. Layers that read the same tensor, as
-    q, k and v do, are listed together. `prepare` is told each batch's index before the batch runs.
+    q, k and v do, are listed together. `prepare` is told each batch's index before the batch runs. Of the
+    batches, only this rank's share is run.
     """
 
     def __init__(
@@ -37,10 +39,11 @@ class Replay:
         batches: list[Batch],
         layers: list[str],
         prepare: Callable[[int], None] = lambda index: None,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.model, self.prepare = model, prepare
         example = batches[0].brief()
-        self._blocks = list(_find_blocks(model))
+        self._blocks = list(find_blocks(model))
         self._start([example])
         calls, expected = self._trace(layers)
         counts = Counter(name for name, tensor in calls if tensor is None)
@@ -54,44 +57,54 @@ class Replay:
         else:
             self._blocks = []
         self.stages = self._plan(calls, layers)
-        self._start(batches)
+        self._start(batches, ranks)
 
     def __iter__(self) -> Iterator[list[list[str]]]:
-        """Each stage that has layers. A stage that the caller does not `advance` over is advanced over here."""
-        last = max(index for index, stage in enumerate(self.stages) if stage)
-        for index, stage in enumerate(self.stages[: last + 1]):
+        """Each stage that has layers. Stages that the caller passes over are run when a later one needs them."""
+        for index, stage in enumerate(self.stages):
             if stage:
+                self._wanted = index
                 yield stage
-            if self._position == index < last:
-                self.advance()
 
     def __len__(self) -> int:
         return sum(map(bool, self.stages))
 
+    def catch_up(self) -> None:
+        """Run the stages that were passed over."""
+        while self._position < self._wanted:
+            self._advance()
+
     def rehearse(self) -> None:
         """Run this stage on every batch, for the hooks that watch it."""
-        for index in range(len(self.batches)):
+        self.catch_up()
+        for index in self._outputs:
             self._run(index, whole=False)
 
     def advance(self) -> None:
         """Run this stage on every batch, and move to the next."""
-        for index, outputs in enumerate(self._outputs):
-            result = self._run(index, whole=False)
-            if isinstance(result, _StageOver):
-                block = self._blocks[self._position]
-                for name in outputs:
-                    if self._forget and name.rpartition(".")[0] == block.rpartition(".")[0]:
-                        outputs[name] = tree_map_only(Tensor, _forgotten, outputs[name])
-                outputs[block] = result.args[0]
-        self._position += 1
+        self.catch_up()
+        self._advance()
 
     def finish(self) -> Iterator[Any]:
         """The model's output for each batch, computed from this stage on."""
-        return (self._run(index, whole=True) for index in range(len(self.batches)))
+        self.catch_up()
+        return (self._run(index, whole=True) for index in self._outputs)
 
-    def _start(self, batches: list[Batch]) -> None:
-        self.batches, self.batch, self._position = batches, batches[0], 0
-        self._outputs: list[dict[str, Any]] = [{} for _ in batches]
+    def _advance(self) -> None:
+        for index, outputs in self._outputs.items():
+            result = self._run(index, whole=False)
+            if isinstance(result, _StageOver):
+                block = self._blocks[self._position]
+                parent = block.rpartition(".")[0]
+                latest = next((name for name in reversed(outputs) if name.rpartition(".")[0] == parent), None)
+                if self._forget and latest is not None:
+                    outputs[latest] = tree_map_only(Tensor, _forgotten, outputs[latest])
+                outputs[block] = result.args[0]
+        self._position += 1
+
+    def _start(self, batches: list[Batch], ranks: Ranks = ALONE) -> None:
+        self.batches, self.batch, self._position, self._wanted = batches, batches[0], 0, 0
+        self._outputs: dict[int, dict[str, Any]] = {index: {} for index in ranks.share(len(batches))}
 
     @torch.no_grad()
     def _run(self, index: int, whole: bool) -> Any:
@@ -102,12 +115,7 @@ class Replay:
         self.prepare(index)
         with ExitStack() as undo:
             for name, output in self._outputs[index].items():
-                block = self.model.get_submodule(name)
-                if own := vars(block).get("forward"):
-                    undo.callback(setattr, block, "forward", own)
-                else:
-                    undo.callback(delattr, block, "forward")
-                vars(block)["forward"] = partial(_remembered, output)
+                undo.enter_context(standing_in(self.model.get_submodule(name), partial(_remembered, output)))
             if not whole and self._position < len(self._blocks):
                 block = self.model.get_submodule(self._blocks[self._position])
                 undo.enter_context(block.register_forward_hook(stop))
@@ -166,16 +174,6 @@ def watch(model: nn.Module, name: str, observe: Callable[..., None]) -> torch.ut
     return model.get_submodule(name).register_forward_pre_hook(
         lambda _, args, kwargs: observe(*args, *kwargs.values()), with_kwargs=True
     )
-
-
-def _find_blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    children = [name for name, child in module.named_children() if next(child.buffers(), None) is not None
-                or next(child.parameters(), None) is not None]  # fmt: skip
-    for name in children:
-        if isinstance(module, nn.ModuleList | nn.Sequential) and len(children) > 1:
-            yield prefix + name
-        else:
-            yield from _find_blocks(module.get_submodule(name), f"{prefix}{name}.")
 
 
 def _forgotten(tensor: Tensor) -> Tensor:

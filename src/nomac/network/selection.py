@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nomac.errors import NomacError
+from nomac.network import mapped
 from nomac.network.batches import Batch, tensors_in
 from nomac.network.matrix import is_matrix
 
@@ -50,7 +51,7 @@ def select(
         found = "; ".join(sorted(set(map(str, reasons.values())))) or "it has no linear layer or convolution"
         raise NomacError(f"The model has no layer to convert: {found}.")
     for name in chosen:
-        for parameter in layers[name].parameters():
+        for parameter in mapped.trimming(layers[name].parameters()):
             if parameter.numel() and not all(bound.isfinite() for bound in torch.aminmax(parameter)):
                 raise NomacError(f"Layer {name!r} has NaN or infinity in its weights.")
     return chosen, {name: why for name, why in reasons.items() if why}
@@ -99,11 +100,11 @@ def _read_directly(model: nn.Module, example: Batch) -> set[nn.Module]:
     def leave(*_: Any) -> None:
         running.pop()
 
-    with ExitStack() as hooks, torch.no_grad(), Watch():
+    brief = example.brief()
+    with ExitStack() as hooks, torch.no_grad(), brief.pager or nullcontext(), Watch():
         for module in set().union(*owners.values()):
             hooks.enter_context(module.register_forward_pre_hook(lambda module, _: running.append(module)))
             hooks.enter_context(module.register_forward_hook(leave))
-        brief = example.brief()
         try:
             model(*brief.args, **brief.kwargs)
         except (RuntimeError, IndexError, ValueError) as error:

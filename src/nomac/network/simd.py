@@ -109,6 +109,18 @@ def where(context: Any, mask: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def total(context: Any, lanes: Any) -> Any:
+    """The sum of the lanes, in any order."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _floats.ir])
+        add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f32")
+        return builder.call(add, [ir.FloatType()(-0.0), values[0]], fastmath=("reassoc",))
+
+    return types.float32(lanes), generate
+
+
+@intrinsic
 def counting(context: Any, start: Any) -> Any:
     """The words start, start + 1, ..."""
 

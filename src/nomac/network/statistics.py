@@ -12,7 +12,8 @@ from torch import Tensor
 
 from nomac.errors import NomacError
 from nomac.network.matmul import product
-from nomac.network.matrix import geometry_of
+from nomac.network.matrix import Geometry, geometry_of
+from nomac.network.ranks import ALONE, Ranks
 from nomac.network.replay import Replay, watch
 
 Observer = Callable[[Tensor], None]
@@ -37,6 +38,7 @@ def observing(replay: Replay, observers: Mapping[str, Observer], openings: bool 
         if vectors.numel():
             observers[name](vectors)
 
+    replay.catch_up()
     with ExitStack() as hooks:
         for name in observers:
             hooks.enter_context(watch(replay.model, name, partial(show, name)))
@@ -44,59 +46,80 @@ def observing(replay: Replay, observers: Mapping[str, Observer], openings: bool 
 
 
 class Moments:
-    """Each channel's mean, mean square and largest magnitude; with `gram`, E[x x^T] too."""
+    """Each channel's mean, mean square and largest magnitude; with `gram`, E[x x^T] too. Read them after `merge`.
+
+    The matrix is on the device, and the rest on the CPU.
+    """
 
     _PANEL = 256
 
-    def __init__(self, width: int, gram: bool = False) -> None:
+    def __init__(self, width: int, gram: bool = False, device: torch.device | None = None) -> None:
         self.count = 0
-        self._sums = np.zeros((3, width))
-        self._gram = torch.zeros(width, width) if gram else None
+        self._sums = torch.zeros(3, width, dtype=torch.float64, device=device)
+        self._origin = torch.zeros(width, device=device)
+        self._gram = torch.zeros(width, width, device=device) if gram else None
 
     def __call__(self, vectors: Tensor) -> None:
         x = vectors.flatten(0, -2)
         if not self.count:
             self._origin = x.mean(0)  # Products about it keep their digits where the mean dwarfs the spread.
         self.count += len(x)
-        _add_channels(x.numpy(), self._sums)
+        if x.is_cpu:
+            _add_channels(x.numpy(), self._sums.numpy())
+        else:
+            wide = x.double()
+            self._sums[:2] += torch.stack([wide.sum(0), wide.square().sum(0)])
+            self._sums[2].clamp_(min=wide.abs().amax(0))
         if self._gram is not None:
             # The lower triangle only, a panel of rows at a time.
-            channels = torch.sub(x.T, self._origin[:, None], out=torch.empty(x.T.shape))
+            channels = torch.sub(x.T, self._origin[:, None], out=x.new_empty(x.T.shape))
             for start in range(0, len(channels), self._PANEL):
                 end = start + self._PANEL
                 self._gram[start:end, :end] += product(channels[start:end], channels[:end])
 
+    def merge(self, ranks: Ranks = ALONE) -> None:
+        """Join the ranks' sums, and turn the products into the covariance."""
+        count, total = self.count, self._sums[0].clone()
+        self.count = int(ranks.sum(torch.tensor(count)))
+        ranks.sum(self._sums[:2])
+        ranks.max(self._sums[2])
+        if self._gram is not None and self.count:
+            # From products about this rank's origin, to those about its own mean, to those about the mean of all.
+            mean = total / max(count, 1)
+            shifts = torch.stack([mean - self._origin, mean - self._sums[0] / self.count], 1).float()
+            signed = shifts * shifts.new_tensor([-count, count])
+            for start in range(0, len(mean), self._PANEL):
+                end = start + self._PANEL
+                panel = ranks.sum(self._gram[start:end, :end].addmm(signed[start:end], shifts[:end].T)) / self.count
+                self._gram[start:end, :end], self._gram[:start, start:end] = panel, panel[:, :start].T
+        self._sums = self._sums.cpu()
+
     @property
     def mean(self) -> Tensor:
-        return torch.from_numpy(self._sums[0] / self.count).float()
+        return (self._sums[0] / self.count).float()
 
     @property
     def power(self) -> Tensor:
-        return torch.from_numpy(self._sums[1] / self.count).float()
+        return (self._sums[1] / self.count).float()
 
     @property
     def variance(self) -> Tensor:
         mean, power = self._sums[:2] / self.count
-        return torch.from_numpy(power - mean**2).float().clamp(min=0)
+        return (power - mean**2).float().clamp(min=0)
 
     @property
     def absmax(self) -> Tensor:
-        return torch.from_numpy(self._sums[2]).float()
+        return self._sums[2].float()
 
     @property
     def gram(self) -> Tensor:
-        return self.covariance.addr_(self.mean, self.mean)
+        mean = self.mean.to(self.covariance.device)
+        return self.covariance.addr(mean, mean)
 
     @property
     def covariance(self) -> Tensor:
         assert self._gram is not None
-        shift = self.mean - self._origin
-        return _mirrored(self._gram).div_(self.count).addr_(shift, shift, alpha=-1)
-
-
-def _mirrored(lower: Tensor) -> Tensor:
-    whole = lower.T.contiguous()
-    return torch.where(torch.ones_like(whole, dtype=torch.bool).tril_(), lower, whole, out=whole)
+        return self._gram
 
 
 @numba.njit(cache=True, fastmath=True)
@@ -122,9 +145,18 @@ class Magnitudes:
         self.largest = 0.0
 
     def __call__(self, vectors: Tensor) -> None:
-        x = vectors.flatten(0, -2).numpy()
-        largest = np.uint32(_add_magnitudes(x.view(np.uint32), self.counts))
-        self.largest = max(self.largest, float(largest.view(np.float32)))
+        x = vectors.flatten(0, -2)
+        if x.is_cpu:
+            largest = float(np.uint32(_add_magnitudes(x.numpy().view(np.uint32), self.counts)).view(np.float32))
+        else:
+            bins = (x.abs().view(torch.int32) >> 16).clamp_(max=len(self.counts) - 1)
+            self.counts += bins.flatten().bincount(minlength=len(self.counts)).cpu().numpy()
+            largest = x.abs().max().item()
+        self.largest = max(self.largest, largest)
+
+    def merge(self, ranks: Ranks) -> None:
+        ranks.sum(torch.from_numpy(self.counts))
+        self.largest = ranks.max(torch.tensor(self.largest)).item()
 
     def quantile(self, share: float) -> float:
         totals = self.counts.cumsum()
@@ -150,18 +182,28 @@ def _add_magnitudes(bits: NDArray[np.uint32], counts: NDArray[np.int64]) -> int:
 
 
 class Reservoir:
-    """A uniform sample of at most `size` tokens, as [groups, tokens, width]."""
+    """A uniform sample of at most `size` tokens, as [groups, tokens, width] on the CPU."""
 
-    def __init__(self, size: int, seed: int) -> None:
+    def __init__(self, size: int, shape: Geometry, seed: int) -> None:
         self.size = size
-        self.vectors = torch.empty(0)
+        self.vectors = torch.empty(shape.groups, 0, shape.width)
         self._keys = torch.empty(0)
         self._generator = torch.Generator().manual_seed(seed)
 
     def __call__(self, vectors: Tensor) -> None:
         held = len(self._keys)
         keys = torch.cat([self._keys, torch.rand(vectors.shape[1], generator=self._generator)])
-        kept = keys.topk(min(self.size, len(keys))).indices.sort().values
-        fresh = vectors[:, kept[kept >= held] - held]
-        self.vectors = torch.cat([self.vectors[:, kept[kept < held]], fresh], 1) if held else fresh
-        self._keys = keys[kept]
+        kept = self._best(keys)
+        fresh = vectors[:, kept[kept >= held] - held].cpu()
+        self.vectors, self._keys = torch.cat([self.vectors[:, kept[kept < held]], fresh], 1), keys[kept]
+
+    def merge(self, ranks: Ranks) -> None:
+        """Each rank needs a seed of its own."""
+        kept = self._best(keys := ranks.concat(self._keys))
+        self.vectors, self._keys = (
+            ranks.concat(self.vectors.transpose(0, 1))[kept].transpose(0, 1).contiguous(),
+            keys[kept],
+        )
+
+    def _best(self, keys: Tensor) -> Tensor:
+        return keys.topk(min(self.size, len(keys))).indices.sort().values

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from nomac.errors import NomacError
+from nomac.network import mapped
 from nomac.network.adapters import adapt
+from nomac.network.matrix import converted_layers
 from nomac.record import Record
 
 
@@ -19,10 +21,12 @@ def working_copy(model: nn.Module) -> nn.Module:
     return replace(model, {module: adapt(module) for module in list(model.modules())})
 
 
-def return_weights(model: nn.Module) -> None:
+def return_weights(model: nn.Module, keep_mapped: bool) -> None:
     """Give a working copy weights of its own, so that training the original cannot change it."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    borrowed = [layer.get_buffer(key) for layer in converted_layers(model).values() for key in layer.BORROWED]
+    for tensor in mapped.trimming([*model.parameters(), *borrowed]):
+        if not (keep_mapped and mapped.is_registered(tensor)):
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
 def replace(model: nn.Module, swaps: dict[nn.Module, nn.Module]) -> nn.Module:

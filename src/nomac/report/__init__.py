@@ -11,9 +11,11 @@ from nomac.report import charts, tiles
 from nomac.report.measure import Entry, measure
 
 
-def write_report(folders: list[Path], path: Path, data: Path | None, labels: Path | None, samples: int) -> list[Entry]:
+def write_report(
+    folders: list[Path], path: Path, data: Path | None, labels: Path | None, samples: int, device: str = "auto"
+) -> list[Entry]:
     check_file(path)
-    entries = measure(folders, data, labels, samples)
+    entries = measure(folders, data, labels, samples, device)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nomac.report", "."),
         autoescape=True,

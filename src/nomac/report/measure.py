@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nomac.analog.hardware import Hardware
 from nomac.checkpoint import load_with_original, read_manifest
 from nomac.errors import NomacError
 from nomac.evaluation import evaluate
 from nomac.network import readers
+from nomac.network.device import choose_device
+from nomac.network.paging import Pager
 from nomac.network.pretrained import context_length
 from nomac.network.sampling import sample_text
 from nomac.record import Record
@@ -30,7 +34,8 @@ class Entry:
     by_age: list[dict[str, Any]]
 
 
-def measure(folders: list[Path], data: Path | None, labels: Path | None, samples: int) -> list[Entry]:
+def measure(folders: list[Path], data: Path | None, labels: Path | None, samples: int, device: str) -> list[Entry]:
+    place = choose_device(device)
     if data:
         readers.check_path(data)
     manifests = [read_manifest(folder) for folder in folders]
@@ -41,12 +46,14 @@ def measure(folders: list[Path], data: Path | None, labels: Path | None, samples
         quality = record.totals.get("fit", {})
         entry = Entry(str(folder), record, manifest.hardware, size, quality, "some of the calibration data", [])
         if data or (record.totals["causal"] and manifest.architecture and record.source):
-            _measure(entry, folder, data, labels, samples)
+            _measure(entry, folder, data, labels, samples, place)
         entries.append(entry)
     return entries
 
 
-def _measure(entry: Entry, folder: Path, data: Path | None, labels: Path | None, samples: int) -> None:
+def _measure(
+    entry: Entry, folder: Path, data: Path | None, labels: Path | None, samples: int, device: torch.device
+) -> None:
     try:
         model, original = load_with_original(folder)
     except NomacError as error:
@@ -59,14 +66,16 @@ def _measure(entry: Entry, folder: Path, data: Path | None, labels: Path | None,
         batches = list(readers.read(data, model, samples, None, calibrating=False, labelled=True, labels=labels))
         entry.measured_on = f"{sum(map(len, batches))} samples of {data.name}"
     else:
-        batches = sample_text(original, min(samples, 16), context_length(original, None, 64), _TEXT_SEED).split(8)
+        length, pager = context_length(original, None, 64), Pager(device).adopt(original)
+        batches = sample_text(original, min(samples, 16), length, _TEXT_SEED, pager).split(8)
+        pager.close()
         entry.measured_on = "new text that the float model wrote"
-    entry.quality = evaluate(model, batches, original, seeds=_SEEDS)
+    entry.quality = evaluate(model, batches, original, seeds=_SEEDS, device=device)
     if hardware := entry.hardware:
         ages = [age for age in _AGES if age != hardware.age and _covers(hardware, age)]
         # Two days is there for the one device that has no later age.
         ages = [age for age in ages if age != 2 * 86_400 or max(ages) == age]
-        runs = [evaluate(model, batches, original, age=age, seeds=1) for age in ages]
+        runs = [evaluate(model, batches, original, age=age, seeds=1, device=device) for age in ages]
         entry.by_age = sorted([*runs, entry.quality], key=lambda run: run["age"])
 
 

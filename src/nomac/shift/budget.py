@@ -1,15 +1,16 @@
 """`target_bits`: each layer's code width, from how much its error matters and what it costs to store."""
 
 import heapq
-from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nomac.errors import NomacError
-from nomac.network.batches import regroup, spread
+from nomac.network.batches import Batch, regroup, spread
+from nomac.network.gradients import backpropagate
 from nomac.network.job import Job
 from nomac.network.matrix import weight_count
 from nomac.network.metrics import has_logits, positions
@@ -70,31 +71,28 @@ def _harm(job: Job, layers: dict[str, ShiftLayer], seed: int) -> dict[str, float
     e is the layer's error on the float model's input, and g the gradient of a random probe of the output,
     drawn so that its covariance is the Hessian of the KL divergence, or of the squared distance.
     """
-    harm: dict[str, float] = defaultdict(float)
-    generator = torch.Generator().manual_seed(seed)
+    harm, indices = torch.zeros(len(layers), dtype=torch.float64), {name: k for k, name in enumerate(layers)}
+    generator = torch.Generator().manual_seed(seed + job.ranks.rank)
+    job.pager.adopt(nn.ModuleList(layers.values()))
 
-    def watch(name: str, source: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
-        error = layers[name](*args, **kwargs) - output.detach()
-        output = output if output.requires_grad else output + anchor
+    def add(name: str, error: Tensor, gradient: Tensor) -> None:
+        harm[indices[name]] += (
+            layers[name].geometry.unfold_output(gradient * error).float().sum(1).square().sum().item()
+        )
 
-        def add(gradient: Tensor) -> None:
-            harm[name] += layers[name].geometry.unfold_output(gradient * error).float().sum(1).square().sum().item()
+    def watch(name: str, x: Tensor, output: Tensor) -> tuple[Tensor, Callable]:
+        return layers[name](x) - output, partial(add, name)
 
-        output.register_hook(add)
-        return output
+    def probed(batch: Batch, output: Any) -> Tensor:
+        values = positions(output, batch)
+        probe = torch.randn(values.shape, generator=generator).to(values.device)
+        if has_logits(output):
+            odds = values.detach().softmax(-1)
+            probe *= odds.sqrt()
+            probe -= odds * probe.sum(-1, keepdim=True)
+        return values.flatten() @ probe.flatten()
 
-    anchor = torch.zeros((), requires_grad=True)
-    with ExitStack() as hooks, torch.enable_grad():
-        for name in layers:
-            source = job.original.get_submodule(name)
-            hooks.enter_context(source.register_forward_hook(partial(watch, name), with_kwargs=True))
-        for batch in track(spread(regroup(job.batches, 512), _TOKENS), "Measuring sensitivity"):
-            output = batch.run(job.original)
-            values = positions(output, batch)
-            probe = torch.randn(values.shape, generator=generator)
-            if has_logits(output):
-                odds = values.detach().softmax(-1)
-                probe *= odds.sqrt()
-                probe -= odds * probe.sum(-1, keepdim=True)
-            values.backward(probe)
-    return harm
+    batches = spread(regroup(job.batches, 512), _TOKENS)
+    for batch in track([batches[index] for index in job.ranks.share(len(batches))], "Measuring sensitivity"):
+        backpropagate(job.original, job.pager, layers, batch, partial(probed, batch), watch)
+    return dict(zip(layers, job.ranks.sum(harm).tolist(), strict=True))

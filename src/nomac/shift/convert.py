@@ -1,7 +1,8 @@
 """`nomac.quantize`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,6 @@ from nomac.network.job import Data, Job, Model, start
 from nomac.network.matrix import geometry_of
 from nomac.network.replay import Replay
 from nomac.network.statistics import Moments, observing
-from nomac.network.surgery import replace
 from nomac.progress import track
 from nomac.settings import ShiftSettings
 from nomac.shift import costs
@@ -22,6 +22,10 @@ from nomac.shift.fitting import Fitting, format_for
 from nomac.shift.format import LARGEST_WIDTH, padded_width
 from nomac.shift.layer import ShiftLayer
 from nomac.shift.refine import refine
+
+Fittings = Iterator[tuple[list[str], Fitting]]
+
+_RUN = 8  # layers that count as a block where there is no data to replay
 
 
 @torch.inference_mode(False)  # Some options take gradients, whatever mode the caller is in.
@@ -40,10 +44,12 @@ def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
     _check_sizes(job, settings)
 
     with torch.no_grad():
-        layers = _convert(job, settings, dict.fromkeys(job.layers, 3 if settings.target_bits else settings.bits))
+        layers = _convert(
+            job, settings, dict.fromkeys(job.layers, 3 if settings.target_bits else settings.bits), "layers"
+        )
         if settings.target_bits:
-            layers = _convert(job, settings, allocate(job, layers, settings))
-        job.model = replace(job.model, {job.model.get_submodule(name): layer for name, layer in layers.items()})
+            layers = _convert(job, settings, allocate(job, layers, settings), "mixed")
+        job.install(layers)
         if settings.refine:
             job.record.totals["refined"] = refine(job, settings.seed)
     job.measure_fit()
@@ -68,49 +74,59 @@ def _check_sizes(job: Job, settings: ShiftSettings) -> None:
         raise NomacError(f"target_bits is too low: this model's 2-bit codes alone take {least:.2f} bits a weight.")
 
 
-def _convert(job: Job, settings: ShiftSettings, bits: dict[str, int]) -> dict[str, ShiftLayer]:
-    layers = {}
-    for names, fitting in fittings(job, settings):
-        made = fitting.layers([format_for(bits[name], settings) for name in names])
-        for name, weight, layer in zip(names, fitting.weights, made, strict=True):
-            layers[name] = layer
-            count = fitting.moments.count if fitting.moments else 0
-            job.record.layers[name] = {"bits": bits[name], "vectors": count} | _angles(weight, layer)
+def _convert(job: Job, settings: ShiftSettings, bits: dict[str, int], label: str) -> dict[str, ShiftLayer]:
+    def make(fit: Callable[[], Fittings]) -> dict[str, ShiftLayer]:
+        made = {}
+        for names, fitting in fit():
+            found = fitting.layers([format_for(bits[name], settings) for name in names])
+            for name, weight, layer in zip(names, fitting.weights, found, strict=True):
+                made[name], count = layer, fitting.moments.count if fitting.moments else 0
+                job.record.layers[name] = {"bits": bits[name], "vectors": count} | _angles(weight, layer)
+        return made
+
+    def empty(name: str, layout: dict[str, Any]) -> ShiftLayer:
+        return ShiftLayer.empty(job.original.get_submodule(name), layout)
+
+    layers: dict[str, ShiftLayer] = {}
+    for index, (stage, fit) in enumerate(stages(job, settings)):
+        layers |= job.journal.layers(f"{label}-{index}", partial(make, fit), empty)
+        for first, *others in stage:
+            for name in others:  # The journal gives each layer a copy.
+                layers[name].preconditioner = layers[first].preconditioner
+        job.pager.clear()
     return {name: layers[name] for name in job.layers}
 
 
-def fittings(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[str], Fitting]]:
-    """Each set of layers that read the same tensor, with the statistics of the float model's inputs."""
-    source, language = (
-        job.original.get_submodule,
-        any(not t.is_floating_point() for b in job.batches[:1] for t in b.tensors),
-    )
+def stages(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[list[str]], Callable[[], Fittings]]]:
+    """Each block's sets of layers that read the same tensor, and a function that measures their float inputs."""
+    static, gram = settings.act_scale == "static", bool(job.batches) and settings.method != "geo"
+    batches = job.batches + (job.openings() if settings.method == "joint" else [])
+    replay = Replay(job.original, batches, job.layers, ranks=job.ranks) if batches else None
 
-    def moments(name: str) -> Moments:
-        return Moments(geometry_of(source(name)).width, gram=bool(job.batches) and settings.method != "geo")
-
-    if not job.batches:
-        for name in track(job.layers, "Quantizing"):
-            yield [name], Fitting([source(name)], moments(name), settings, language)
-        return
-    static = settings.act_scale == "static"
-    replay = Replay(job.original, job.batches + (job.openings() if settings.method == "joint" else []), job.layers)
-    for stage in track(replay, "Quantizing", len(replay)):
-        statistics = {names[0]: moments(names[0]) for names in stage}
-        with observing(replay, statistics):
-            replay.rehearse() if static else replay.advance()
-        fittings = {n[0]: Fitting(list(map(source, n)), statistics[n[0]], settings, language) for n in stage}
-        if static:
+    def fit(stage: list[list[str]]) -> Fittings:
+        widths = {names[0]: geometry_of(job.original.get_submodule(names[0])).width for names in stage}
+        statistics = {name: Moments(width, gram, job.pager.device) for name, width in widths.items()}
+        if replay is not None:
+            with observing(replay, statistics):
+                replay.rehearse() if static else replay.advance()
+        for moments in statistics.values():
+            moments.merge(job.ranks)
+        fittings = {names[0]: Fitting(job, names, statistics.pop(names[0]), settings) for names in stage}
+        if replay is not None and static:
             with observing(replay, fittings):
                 replay.advance()
-        yield from zip(stage, fittings.values(), strict=True)
+        return ((names, fittings.pop(names[0])) for names in stage)
+
+    runs = [[[name] for name in job.layers[start : start + _RUN]] for start in range(0, len(job.layers), _RUN)]
+    plan = runs if replay is None else replay
+    return ((stage, partial(fit, stage)) for stage in track(plan, "Quantizing", len(plan)))
 
 
 def _angles(weight: torch.Tensor, layer: ShiftLayer) -> dict[str, Any]:
     """Relative error and mean angle in degrees of some preconditioned rows: with b1 alone, then with both bases."""
     every = max(1, len(weight) // 32)
     wanted, matrix = (
-        layer.preconditioner.weights(weight[::every]).double().numpy(),
+        layer.preconditioner.weights(weight[::every].float()).double().numpy(),
         layer.matrix.take(slice(None, None, every)),
     )
     errors, angles = [], []

@@ -143,6 +143,15 @@ class PackedMatrix:
     def pairs(self) -> Pairs:
         return unpack(self.packed, self.format, self.width)
 
+    @property
+    def shares_scales(self) -> bool:
+        return self.scales.size == 2
+
+    @property
+    def fits_bytes(self) -> bool:
+        """Whether c1 b1 + c2 b2 always fits a signed byte."""
+        return bool(np.abs(self.scales.astype(np.int16)).sum(-1).max() * self.format.top <= 127)
+
     def take(self, rows: slice) -> "PackedMatrix":
         scales = self.scales[rows] if len(self.scales) > 1 else self.scales
         return PackedMatrix(self.format, self.width, self.packed[rows].copy(), scales.copy(), self.steps[rows].copy())

@@ -1,8 +1,8 @@
 """`joint`: ORP's format, with its bits chosen to minimise the layer's output error.
 
-The error of a row is e H e^T, with e = w - q and H = E[x x^T]. Write H = U U^T with U upper triangular. Then
-micro-block B adds |(e_<B U_<B,B + e_B U_BB)|^2 whatever comes after it. So B is given the target
-w_B + e_<B U_<B,B U_BB^-1 and the metric U_BB U_BB^T, and `kernels/search.py` finds its best bits.
+The error of a row is e H e^T, with e = w - q and H = E[x x^T]. Write H = L^T L with L lower triangular. Then
+micro-block B adds |L_B,<B e_<B + L_BB e_B|^2 whatever comes after it. So B is given the target
+w_B + L_BB^-1 L_B,<B e_<B and the metric L_BB^T L_BB, and `kernels/search.py` finds its best bits.
 """
 
 import math
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nomac.network.device import gpu_kernels
 from nomac.network.matmul import product
-from nomac.network.precondition import Floats
 from nomac.network.threads import threads
 from nomac.shift import orp
 from nomac.shift.format import BLOCK, GROUP, PAIRS, RATIO, Format, PackedMatrix, Pairs, pack
@@ -31,35 +31,41 @@ _REACH = {
 _HEADROOM = 1.07
 _DAMPING = 0.01
 _GROUP_TRIALS = 6
+_PANEL = 256  # rows of the factor that are found at once
 
 
 class Solver:
     """The elimination of one Hessian, which all matrices that read the same inputs share.
 
     `gram` is E[x x^T] of `count` preconditioned inputs, and `noise` the variance that rounding adds to each.
-    With no `gram`, all inputs count alike.
+    With no `gram`, all inputs count alike. `grouped` gives each group of a row a scale of its own.
 
     The noise only damps the feedback, which would otherwise grow weights that the noise then meets. Shrinking the
     weights, as a Wiener filter does, lowers each layer's error but tripled ViT-B's KL.
     """
 
-    def __init__(self, width: int, gram: Tensor | None = None, count: int = 0, noise: float = 0.0) -> None:
-        blocks = width // BLOCK
-        self._upper, self._feedback = None, None
+    def __init__(
+        self, width: int, gram: Tensor | None = None, count: int = 0, noise: float = 0.0, grouped: bool = False
+    ) -> None:
+        """It may overwrite `gram`."""
+        blocks, self.grouped = width // BLOCK, grouped
+        self._damped, self._feedback, self._plans = None, None, dict[int, tuple[Tensor, ...]]()
         self._metrics = np.broadcast_to(np.eye(BLOCK), (blocks, BLOCK, BLOCK)).copy()
         if gram is None or not (level := gram.diagonal().mean().item()) > 0:
             return
         # Few samples miss many directions, which damping must then protect.
-        damped = gram.flip(0, 1)
-        damped.diagonal().add_(noise + level * (_DAMPING + min(10.0, 0.05 * (width / count) ** 2)))
-        self._upper = torch.linalg.cholesky(damped).flip(0, 1)
-        own = self._upper.view(blocks, BLOCK, blocks, BLOCK).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-        rows = self._upper.T.reshape(blocks, BLOCK, width)
-        self._feedback = torch.linalg.solve_triangular(own.mT, rows, upper=False).reshape(width, width).contiguous()
-        self._metrics = (own.double() @ own.double().mT).numpy() / level
+        gram.diagonal().add_(noise + level * (_DAMPING + min(10.0, 0.05 * (width / count) ** 2)))
+        self._damped = gram.clone() if grouped else None
+        self._feedback = lower = _factor(gram)
+        own = lower.view(blocks, BLOCK, blocks, BLOCK).diagonal(dim1=0, dim2=2).permute(2, 0, 1).double()
+        self._metrics = (own.mT @ own).cpu().numpy() / level
+        for block, inverse in enumerate(torch.linalg.inv(own).float()):
+            rows = lower[block * BLOCK : (block + 1) * BLOCK, : block * BLOCK]
+            rows.copy_(inverse @ rows)
 
-    def solve(self, weight: Tensor, format: Format, grouped: bool) -> PackedMatrix:
-        """`weight` is [rows, width], preconditioned. `grouped` gives each group a scale of its own."""
+    def solve(self, weight: Tensor, format: Format) -> PackedMatrix:
+        """`weight` is [rows, width], preconditioned."""
+        grouped = self.grouped
         rows, width = weight.shape
         targets = weight.T.contiguous()  # The search runs along rows.
         ratio = RATIO if format.bases == 2 else (1, 0)
@@ -76,14 +82,16 @@ class Solver:
         safe = torch.where(steps > 0, steps, 1)
 
         threads()
-        search = _Search(format, ratio, self._feedback, *plan(self._metrics, PAIRS if format.bases == 2 else 1))
-        errors, found, multiples = torch.empty(width, rows), [], []
+        if (count := PAIRS if format.bases == 2 else 1) not in self._plans:
+            self._plans[count] = tuple(torch.from_numpy(part).to(weight.device) for part in plan(self._metrics, count))
+        search = _Search(format, ratio, self._feedback, *self._plans[count])
+        errors, found, multiples = torch.empty_like(targets), [], []
         for start in range(0, width, GROUP):
             span = slice(start, start + GROUP)
             goal = targets[span]
             if start and self._feedback is not None:
                 goal = goal + product(self._feedback[span, :start], errors[:start].T)
-            trials = torch.ones(1, rows)
+            trials = weight.new_ones(1, rows)
             if grouped:
                 trials = (_trial_units(goal, reach, ratio, format) / safe).round().clamp(1, most)
             misses, bits, best = search.group(start, targets[span], goal, trials * safe)
@@ -91,17 +99,31 @@ class Solver:
             found.append(bits)
             multiples.append(trials.gather(0, best[None])[0])
 
-        words, strides = (np.concatenate(parts) for parts in zip(*found, strict=True))
+        words, strides = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
         first, second, negative = words.transpose(1, 2, 0, 3)
         pairs = Pairs(first, second, negative.view(bool), strides.T)
         if not grouped:
-            return PackedMatrix(format, width, pack(pairs, format), np.array([[ratio]], np.int8), steps.numpy())
-        scales = (torch.stack(multiples, 1) * steps[:, None])[..., None] * torch.tensor(ratio)
-        if self._upper is not None:
+            return PackedMatrix(format, width, pack(pairs, format), np.array([[ratio]], np.int8), steps.cpu().numpy())
+        scales = (torch.stack(multiples, 1) * steps[:, None])[..., None] * steps.new_tensor(ratio)
+        if self._damped is not None:
             # Unmixed, a few channels can hold nearly all of an important input, and nothing after them can make
             # up for their error. The groups' scales can, as they have many more bits than a code.
-            scales = orp.refit(targets.T, product(self._upper, self._upper), pairs, format, scales)
+            scales = orp.refit(targets.T, self._damped, pairs, format, scales)
         return orp.with_scales(pairs, format, scales)
+
+
+def _factor(matrix: Tensor) -> Tensor:
+    """L, in place, a panel of rows at a time from the last. It is twice as fast as LAPACK's on AMD processors."""
+    for start in reversed(range(0, len(matrix), _PANEL)):
+        end = min(start + _PANEL, len(matrix))
+        panel = matrix[start:end, :end]
+        for first in range(end, len(matrix), 4 * _PANEL):
+            done = matrix[first : first + 4 * _PANEL, :end].contiguous()
+            panel -= product(done[:, start:].T.contiguous(), done.T)
+        own = torch.linalg.cholesky(panel[:, start:].double().flip(0, 1)).flip(0, 1)
+        panel[:, :start] = product(torch.linalg.inv(own).float().contiguous(), panel[:, :start].contiguous().T)
+        panel[:, start:], matrix[start:end, end:] = own.T, 0
+    return matrix
 
 
 def _trial_units(group: Tensor, reach: float, ratio: tuple[int, int], format: Format) -> Tensor:
@@ -111,7 +133,7 @@ def _trial_units(group: Tensor, reach: float, ratio: tuple[int, int], format: Fo
     """
     least = 0.85 * reach * group.square().mean(0).sqrt()
     most = torch.maximum(1.6 * least, group.abs().amax(0) / (ratio[0] * format.top))
-    return least * (most / least.clamp(min=1e-30)) ** torch.linspace(0, 1, _GROUP_TRIALS)[:, None]
+    return least * (most / least.clamp(min=1e-30)) ** torch.linspace(0, 1, _GROUP_TRIALS, device=group.device)[:, None]
 
 
 @dataclass(frozen=True)
@@ -119,8 +141,8 @@ class _Search:
     format: Format
     ratio: tuple[int, int]
     feedback: Tensor | None  # [width, width]: between micro-blocks
-    inner_feedback: Floats  # these two are from `plan`
-    costs: Floats
+    inner_feedback: Tensor  # these two are from `plan`
+    costs: Tensor
 
     def group(self, start: int, weights: Tensor, goal: Tensor, units: Tensor) -> tuple[Tensor, tuple, Tensor]:
         """Search one group, [inputs, rows], with each of several `units` [trials, rows].
@@ -130,31 +152,19 @@ class _Search:
         trials, rows = units.shape
         if trials > 1:
             weights, goal = weights.repeat(1, trials), goal.repeat(1, trials)
-        blocks, errors, losses = (
-            len(goal) // BLOCK,
-            torch.empty_like(goal),
-            np.zeros((1, trials * rows), np.float32),
-        )
-        words = np.empty((blocks, 3, trials * rows, PAIRS), np.uint8)
-        strides = np.empty((blocks, trials * rows), np.uint8)
-        levels = tuple(map(np.float32, self.format.levels))
+        blocks, errors, losses = len(goal) // BLOCK, torch.empty_like(goal), goal.new_zeros(1, trials * rows)
+        words = goal.new_empty(blocks, 3, trials * rows, PAIRS, dtype=torch.uint8)
+        strides = goal.new_empty(blocks, trials * rows, dtype=torch.uint8)
+        kernel = search if goal.is_cpu else gpu_kernels("shift.kernels.gpu_search").search
         for block in range(blocks):
             done, span = block * BLOCK, slice(block * BLOCK, (block + 1) * BLOCK)
             target, values = goal[span], errors[span]
             if done and self.feedback is not None:
                 target = target.addmm(self.feedback[start:][span, start : start + done], errors[:done])
             index = start // BLOCK + block
-            plans = (self.inner_feedback[index], self.costs[index], levels, *map(float, self.ratio))
-            search(
-                target.numpy(),
-                units.view(1, -1).numpy(),
-                *plans,
-                values.numpy(),
-                words[block],
-                strides[block],
-                losses,
-            )
+            plans = (self.inner_feedback[index], self.costs[index], self.format.levels, *self.ratio)
+            kernel(target, units.view(1, -1), *plans, values, words[block], strides[block], losses)
             torch.sub(weights[span], values, out=values)
-        best = losses.reshape(trials, rows).argmin(0)
-        kept = best * rows + np.arange(rows) if trials > 1 else slice(None)
-        return errors[:, kept], (words[:, :, kept], strides[:, kept]), torch.from_numpy(best)
+        best = losses.view(trials, rows).argmin(0)
+        kept = best * rows + torch.arange(rows, device=best.device) if trials > 1 else slice(None)
+        return errors[:, kept], (words[:, :, kept], strides[:, kept]), best

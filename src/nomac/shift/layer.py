@@ -1,6 +1,5 @@
 """A layer that holds packed ORP weights and runs on the integer kernel."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,10 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nomac.network.matrix import MatrixLayer, bias_of
-from nomac.network.precondition import Floats, Preconditioner
+from nomac.network.device import gpu_kernels
+from nomac.network.matrix import MatrixLayer, bias_of, weight_of
+from nomac.network.precondition import Preconditioner
 from nomac.shift.format import GROUP, Format, PackedMatrix, activation_limit, padded_width
-from nomac.shift.kernels.cpu import Inputs, Kernel
+from nomac.shift.kernels import Inputs, cpu
+
+_KERNEL_TYPES = (torch.float32, torch.bfloat16)
 
 
 class ShiftLayer(MatrixLayer):
@@ -39,10 +41,12 @@ class ShiftLayer(MatrixLayer):
         self.register_buffer("steps", torch.from_numpy(matrix.steps).bfloat16())
         self.register_buffer("bias", bias_of(source))
         self.register_buffer("input_step", None)
+        self._kernels: dict[torch.device, Any] = {}
 
     @classmethod
-    def empty(cls, source: nn.Module, width: int, rows: int, layout: dict[str, Any]) -> "ShiftLayer":
+    def empty(cls, source: nn.Module, layout: dict[str, Any]) -> "ShiftLayer":
         """A layer of the right shapes, for a state dict to fill."""
+        rows, width = weight_of(source).shape
         format, padded = Format(layout["lattice"], layout["bases"]), padded_width(width)
         packed = np.empty((rows, sum(format.sections(padded))), np.uint8)
         scales = np.empty((rows, -(-padded // GROUP), 2) if layout["grouped"] else (1, 1, 2), np.int8)
@@ -72,44 +76,60 @@ class ShiftLayer(MatrixLayer):
 
     def integers(self, x: Tensor) -> NDArray[np.int64]:
         """What the datapath is given for an input of the layer, as [vectors, padded width]."""
-        kernel, inputs, _ = self._runner
-        values, _ = kernel.integers(self.geometry.unfold(x.detach())[0].float().contiguous().numpy(), inputs)
-        return values.reshape(-1, values.shape[-1])
+        vectors = self.geometry.unfold(x.detach().cpu())[0].float().contiguous()
+        return self._kernel(vectors.device).integers(vectors)
 
     def random_integers(self, count: int) -> NDArray[np.int64]:
         """Seeded test vectors that span the activations' range."""
         limit = activation_limit(self.act_bits)
         return np.random.default_rng(0).integers(-limit, limit + 1, (count, self.preconditioner.width))
 
+    def compute(self, input: Tensor) -> Tensor:
+        # Decoding is bound by the Python around each product, so plain vectors go straight to the kernel.
+        shape, geometry = input.shape, self.geometry
+        if geometry.window is None and input.dtype in _KERNEL_TYPES and shape[-1] == geometry.width:
+            return self._kernel(input.device)(input.contiguous(), 1, shape[:-1])
+        return super().compute(input)
+
     def multiply(self, vectors: Tensor) -> Tensor:
-        kernel, inputs, bias = self._runner
-        return torch.from_numpy(kernel.multiply(vectors.detach().numpy(), inputs, bias))
+        return self._kernel(vectors.device)(vectors, len(vectors), vectors.shape[1:2])
 
     def effective(self) -> tuple[Tensor, Tensor]:
         weight = self.preconditioner.original_weights(torch.from_numpy(self.matrix.dequantize()))
-        return weight, torch.from_numpy(self._runner[2]) - weight @ self.preconditioner.terms()[0]
+        return weight, self._offset() - weight @ self.preconditioner.terms()[0]
 
     def extra_repr(self) -> str:
         shape = f"{self.geometry.width} -> {self.geometry.outputs}"
         return f"{shape}, lattice={self.format.lattice}, bases={self.format.bases}, act_bits={self.act_bits}"
 
-    def refresh(self) -> None:
-        """Call after changing a buffer."""
-        vars(self).pop("_runner", None)
+    def working_bytes(self) -> int:
+        return self.packed.nbytes
 
-    @cached_property
-    def _runner(self) -> tuple[Kernel, Inputs, Floats]:
-        mean, gain = self.preconditioner.terms()
-        step = 0.0 if self.input_step is None else self.input_step.item()
-        limit = activation_limit(self.act_bits)
-        inputs = Inputs(mean.numpy(), gain.numpy(), self.preconditioner.passes, limit, step, float(self.clip))
-        bias = torch.zeros(len(self.steps)) if self.bias is None else self.bias
-        return Kernel(self.matrix), inputs, bias.numpy()
+    def rest(self, rebuild: bool = True) -> None:
+        """Also call this after changing a buffer."""
+        self._kernels = {}
+
+    def _offset(self) -> Tensor:
+        return torch.zeros(len(self.steps)) if self.bias is None else self.bias
+
+    def _kernel(self, device: torch.device) -> Any:
+        if (kernel := self._kernels.get(device)) is None:
+            step = 0.0 if self.input_step is None else self.input_step.item()
+            limit, transform = activation_limit(self.act_bits), self.preconditioner
+            arguments = (
+                self.matrix,
+                Inputs(*transform.terms(), transform.passes, limit, step, self.clip),
+                self._offset(),
+            )
+            on_cpu = device.type == "cpu"
+            kernel = cpu.Kernel(*arguments) if on_cpu else gpu_kernels("shift.kernels.gpu").Kernel(*arguments, device)
+            self._kernels[device] = kernel
+        return kernel
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.refresh()
+        self.rest()
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy must read its own buffers, not copies of the views of ours.
-        return {key: value for key, value in super().__getstate__().items() if key != "_runner"}
+        # A copy must read its own buffers, not the addresses of ours.
+        return super().__getstate__() | {"_kernels": {}}

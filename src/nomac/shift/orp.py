@@ -31,12 +31,14 @@ def solve(weight: Tensor, format: Format, gram: Tensor | None = None) -> PackedM
     pairs = Pairs(first, second, negative.view(bool), np.empty(first.shape[:2], np.uint8))
     scales = torch.empty(rows, -(-width // GROUP), 2)
     threads()
-    _project(weight.numpy(), np.array(format.levels, np.float32), format.bases, *vars(pairs).values(), scales.numpy())
+    levels = np.array(format.levels, np.float32)
+    _project(weight.cpu().numpy(), levels, format.bases, *vars(pairs).values(), scales.numpy())
     return with_scales(pairs, format, scales if gram is None else refit(weight, gram, pairs, format, scales))
 
 
 def with_scales(pairs: Pairs, format: Format, scales: Tensor) -> PackedMatrix:
     """The stored form of bases with float scales [rows, groups, 2]."""
+    scales = scales.cpu()
     # A little over, so that rounding the step to bf16 cannot push a scale past its limit.
     steps = (scales.abs().amax((1, 2)) * (1.004 / format.scale_limit)).bfloat16().float()
     integers = (scales / steps[:, None, None]).nan_to_num(0, 0, 0).round().to(torch.int8)
@@ -46,18 +48,23 @@ def with_scales(pairs: Pairs, format: Format, scales: Tensor) -> PackedMatrix:
 def refit(weight: Tensor, gram: Tensor, pairs: Pairs, format: Format, scales: Tensor) -> Tensor:
     """Better `scales` for the same bases, by ridge regression on the inputs."""
     (rows, groups, _), padding = scales.shape, (0, -weight.shape[1] % GROUP)
-    gram = F.pad(gram, padding * 2)
+    gram = F.pad(gram, padding * 2) if any(padding) else gram
     pull = product(F.pad(weight, padding), gram)
     bases = [F.pad(torch.from_numpy(basis), padding).view(rows, groups, GROUP) for basis in pairs.bases(format)]
     size = max(1, _CHUNK // (2 * groups * max(2 * groups, GROUP)))
-    parts = zip(pull.split(size), torch.stack(bases, 2).split(size), scales.split(size), strict=True)
+    parts = zip(
+        pull.split(size),
+        torch.stack(bases, 2).to(gram.device).split(size),
+        scales.to(gram.device).split(size),
+        strict=True,
+    )
     return torch.cat([_regress(gram, wanted, own.float(), start) for wanted, own, start in parts])
 
 
 def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tensor:
     """Minimise (w - A c)^T G (w - A c) + ridge |c - c_0|^2 for each row. A's columns are its groups' bases."""
     rows, groups = scales.shape[:2]
-    normal = torch.zeros(rows, groups, 2, groups, 2)
+    normal = gram.new_zeros(rows, groups, 2, groups, 2)
     for group in range(groups):
         start, end = group * GROUP, (group + 1) * GROUP
         image = product(bases[:, group].flatten(0, 1), gram[:end, start:end]).view(rows, 2, group + 1, 1, GROUP)

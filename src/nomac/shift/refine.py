@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nomac.network.batches import Batch, hold_back, regroup
+from nomac.network.gradients import recomputing
 from nomac.network.job import Job
 from nomac.network.matmul import ROUGH
 from nomac.network.matrix import MatrixLayer, converted_layers
@@ -28,20 +29,21 @@ class _Surrogate(MatrixLayer):
 
     def __init__(self, source: nn.Module, layer: ShiftLayer, gains: Tensor) -> None:
         super().__init__(source)
-        self.layer, self.gains = [layer], gains
-        self.dense = layer.effective()[0].to(ROUGH).view(self.geometry.groups, -1, self.geometry.width)
-        self.steps, self.shifts = (torch.zeros(self.geometry.outputs, requires_grad=True) for _ in range(2))
+        self.gains = gains
+        self.dense = layer.effective()[0].to(gains.device, ROUGH).view(self.geometry.groups, -1, self.geometry.width)
+        self.steps, self.shifts = (gains.new_zeros(self.geometry.outputs, requires_grad=True) for _ in range(2))
+        self.centre = layer.preconditioner.terms()[0].to(gains.device)
+        self.offset = None if layer.bias is None else layer.bias.to(gains.device)
         self.spread: Tensor | None = None  # of each output, which is the unit of its bias's change
 
     def multiply(self, vectors: Tensor) -> Tensor:
-        (layer,) = self.layer
-        x = ((vectors - layer.preconditioner.terms()[0]) * self.gains.exp()).to(ROUGH)
+        x = ((vectors - self.centre) * self.gains.exp()).to(ROUGH)
         y = (x @ self.dense.mT).transpose(0, 1).flatten(1) * self.steps.exp()
-        if layer.bias is None:
+        if self.offset is None:
             return y
-        if self.spread is None and len(y):
-            self.spread = y.detach().abs().median(0).values
-        return y + (layer.bias + self.shifts * (0 if self.spread is None else self.spread))
+        if self.spread is None and len(y) and not torch.is_grad_enabled():
+            self.spread = y.abs().median(0).values
+        return y + (self.offset + self.shifts * (0 if self.spread is None else self.spread))
 
 
 def refine(job: Job, seed: int) -> list[float]:
@@ -49,7 +51,10 @@ def refine(job: Job, seed: int) -> list[float]:
     training, held = hold_back(regroup(job.batches, 512))
     layers = converted_layers(job.model)
     transforms = dict.fromkeys(layer.preconditioner for layer in layers.values())
-    gains = {each: torch.zeros(each.inputs, requires_grad=each.parts["scale"]) for each in transforms}
+    gains = {
+        each: torch.zeros(each.inputs, device=job.pager.device, requires_grad=each.parts["scale"])
+        for each in transforms
+    }
     swaps = {
         layer: _Surrogate(job.original.get_submodule(name), layer, gains[layer.preconditioner])
         for name, layer in layers.items()
@@ -61,17 +66,22 @@ def refine(job: Job, seed: int) -> list[float]:
         return choose_metric(None, reference, batch)(batch.run(model), reference, batch)
 
     def score() -> float:
-        return sum(loss(job.model, batch).item() for batch in held) / len(held)
+        own = sum(loss(job.model, held[index]).item() for index in job.ranks.share(len(held)))
+        return job.ranks.sum(torch.tensor(own, dtype=torch.float64)).item() / len(held)
 
     before = score()
     model = replace(job.model, dict(swaps))
-    optimizer = torch.optim.Adam([*gains.values(), *(t for s in swaps.values() for t in (s.steps, s.shifts))], _RATE)
+    fitted = [*gains.values(), *(t for s in swaps.values() for t in (s.steps, s.shifts))]
+    optimizer = torch.optim.Adam(fitted, _RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
-    batches = itertools.cycle(random.Random(seed).sample(training, len(training)))
+    shuffled = random.Random(seed).sample(training, len(training))
+    batches = itertools.islice(itertools.cycle(shuffled), job.ranks.rank, None, job.ranks.count)
+    shuffled[0].run(model)  # All ranks take the outputs' spreads from the same batch.
     for _ in track(range(_STEPS), "Refining scales"):
         optimizer.zero_grad()
-        with torch.enable_grad():
+        with torch.enable_grad(), recomputing(model, job.pager):
             loss(model, next(batches)).backward()
+        job.ranks.sum_gradients(fitted)
         optimizer.step()
         schedule.step()
     replace(model, {surrogate: layer for layer, surrogate in swaps.items()})
@@ -79,12 +89,12 @@ def refine(job: Job, seed: int) -> list[float]:
     saved = [{key: t.clone() for key, t in layer.state_dict().items()} for layer in swaps]
     for transform, change in gains.items():
         if transform.gain is not None:
-            transform.gain.copy_(transform.gain * change.exp())
+            transform.gain.copy_(transform.gain * change.exp().cpu())
     for layer, surrogate in swaps.items():
-        layer.steps.copy_(layer.steps * surrogate.steps.exp())
+        layer.steps.copy_(layer.steps * surrogate.steps.exp().cpu())
         if surrogate.spread is not None:
-            layer.bias += surrogate.shifts * surrogate.spread
-        layer.refresh()
+            layer.bias += (surrogate.shifts * surrogate.spread).cpu()
+        layer.rest()
     if not (after := score()) < before:
         for layer, state in zip(swaps, saved, strict=True):
             layer.load_state_dict(state)

@@ -14,7 +14,7 @@ from nomac.shift.format import BLOCK, GROUP, PAIRS
 from nomac.shift.kernels.vector import Portable, Value, i8, i32, i64
 
 ROWS = 4  # a tile's width
-_PREFETCH = 4096
+_PREFETCH = 8192  # bytes ahead, into the second-level cache
 
 
 class Row(NamedTuple):
@@ -25,19 +25,56 @@ class Row(NamedTuple):
     strides: Value
     scales: Value
     scale_step: Value  # 2, or 0 if all groups have the same scales
-    levels: Value  # 16 bytes of scaled levels for each scale: two look-ups stand for the shifts and the scale
-    partners: Value  # 32 bytes of lane indices for each byte of two strides
+    tables: Value  # Look-ups stand for the shifts and the scales. Each `Decoder` has its own.
     bits: Value
     half: Value
 
 
-def decode_row(v: Portable, *arguments: Value) -> None:
+# Given a group's scales, the function from a vector's codes and signs to both weights of its pairs.
+Decoder = Callable[[Portable, Row], Callable[[Value], Callable[[Value, Value, Value], list[Value]]]]
+
+
+def by_codes(v: Portable, row: Row) -> Callable:
+    """The tables are 16 scaled levels for each value of a scale."""
+    b = v.b
+
+    def table(scale: Value) -> Value:
+        entry = b.add(row.tables, b.mul(b.zext(v.load(scale, i8), i64), i64(16)))
+        return v.join([v.load(entry, ir.VectorType(i8, 16))] * (v.BYTES // PAIRS))
+
+    def for_group(scales: Value) -> Callable:
+        primary, secondary = b.add(table(scales), v.bytes([-v.OFFSET] * v.BYTES)), table(b.add(scales, i64(1)))
+
+        def weights(first: Value, second: Value, negative: Value) -> list[Value]:
+            first, second = (b.and_(code, v.bytes([15] * v.BYTES)) for code in (first, second))
+            low = v.lookup(primary, first), v.lookup(secondary, second)
+            high = v.lookup(primary, second), v.lookup(secondary, first)
+            return [b.select(negative, b.sub(*low), b.add(*low)), b.select(negative, b.add(*high), b.sub(*high))]
+
+        return weights
+
+    return for_group
+
+
+def by_words(v: Portable, row: Row) -> Callable:
+    """For shared scales, with half the work. The tables give each lane's weight by the pair word, for each sign."""
+    tables = [v.load(v.b.add(row.tables, i64(k * v.BYTES)), v.bytes) for k in range(4)]
+    tables = [v.b.add(table, v.bytes([-v.OFFSET] * v.BYTES)) for table in tables]
+
+    def weights(words: Value, _: Value, negative: Value) -> list[Value]:
+        found = [v.word_lookup(table, words) for table in tables]
+        return [v.b.select(negative, found[lane + 1], found[lane]) for lane in (0, 2)]
+
+    return lambda scales: weights
+
+
+def decode_row(v: Portable, decoder: Decoder, *arguments: Value) -> None:
     """Write a `Row` out, at the address that follows it, as bytes of c1 b1 + c2 b2."""
     *row, out = arguments
-    _decode(v, Row(*row), lambda half, offset, weights: v.store(v.b.add(out, offset), weights))
+    _decode(v, decoder, Row(*row), lambda half, offset, weights: v.store(v.b.add(out, offset), weights))
 
 
-def multiply_row(v: Portable, *arguments: Value) -> None:
+def multiply_row(v: Portable, decoder: Decoder, *arguments: Value) -> None:
     """`decode_row` and `multiply_tile` in one, for one token: the weights never leave the registers."""
     *row, x, x_sum, out = arguments
     b, cells = v.b, [cgutils.alloca_once_value(v.b, v.sums(None)) for _ in range(2)]
@@ -45,52 +82,29 @@ def multiply_row(v: Portable, *arguments: Value) -> None:
     def add(half: int, offset: Value, weights: Value) -> None:
         b.store(v.dot(b.load(cells[half]), weights, v.load(b.add(x, offset), v.bytes)), cells[half])
 
-    _decode(v, Row(*row), add)
+    _decode(v, decoder, Row(*row), add)
     total = v.call(f"llvm.vector.reduce.add.v{v.sums.count}i32", i32, b.add(*map(b.load, cells)))
     v.store(out, b.sub(total, b.mul(v.load(x_sum, i32), i32(v.OFFSET))))
 
 
-def _decode(v: Portable, row: Row, use: Callable[[int, Value, Value], None]) -> None:
+def _decode(v: Portable, decoder: Decoder, row: Row, use: Callable[[int, Value, Value], None]) -> None:
     """Give `use` each vector of weights, with its half and its offset in the layout."""
-    b, blocks = v.b, v.BYTES // PAIRS
+    b, for_group = v.b, decoder(v, row)
 
     def at(base: Value, index: Value, size: int) -> Value:
         return b.add(base, b.mul(index, i64(size)))
 
-    def byte(address: Value) -> Value:
-        return b.zext(v.load(address, i8), i64)
-
-    def tables(scales: Value) -> tuple[Value, Value]:
-        entries = (at(row.levels, byte(b.add(scales, i64(k))), 16) for k in range(2))
-        primary, secondary = (v.join([v.load(entry, ir.VectorType(i8, 16))] * blocks) for entry in entries)
-        return b.add(primary, v.bytes([-v.OFFSET] * v.BYTES)), secondary
-
-    def partner_lanes(block: Value) -> Value:
-        entry = at(row.partners, byte(b.add(row.strides, b.lshr(block, i64(1)))), 32)
-        return v.load(at(entry, b.and_(block, i64(1)), 16), ir.VectorType(i8, min(v.BYTES, 32)))
-
-    def decode(block: Value, primary: Value, secondary: Value) -> None:
-        address = at(row.words, b.mul(block, row.bits), BLOCK // 8)
-        ahead = v.pointer(at(b.add(row.words, i64(_PREFETCH)), block, 16), i8)
-        v.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(i32, (0, 3, 1)))
-        first, second = (b.and_(code, v.bytes([15] * v.BYTES)) for code in v.codes(address, row.bits))
-        mask = v.load(at(row.signs, block, PAIRS // 8), ir.IntType(v.BYTES))
-        negative = b.bitcast(mask, ir.VectorType(ir.IntType(1), v.BYTES))
-
-        def mixed(own: Value, other: Value, if_negative: Callable, otherwise: Callable) -> Value:
-            terms = v.lookup(primary, own), v.lookup(secondary, other)
-            return b.select(negative, if_negative(*terms), otherwise(*terms))
-
-        lanes = v.join([partner_lanes(b.add(block, i64(k))) for k in range(0, blocks, 2)])
-        use(0, at(i64(0), block, PAIRS), mixed(first, second, b.sub, b.add))
-        use(1, at(row.half, block, PAIRS), v.lookup(mixed(second, first, b.add, b.sub), lanes))
-
-    # One loop serves shared scales too. With a second loop for them, LLVM 22 dropped the branch between the two
-    # when Numba optimised the code again for its cache.
     with cgutils.for_range(b, b.udiv(row.half, i64(GROUP // 2))) as loop:
-        own = tables(b.add(row.scales, b.mul(loop.index, row.scale_step)))
-        for block in range(0, GROUP // BLOCK, blocks):
-            decode(at(i64(block), loop.index, GROUP // BLOCK), *own)
+        weights = for_group(b.add(row.scales, b.mul(loop.index, row.scale_step)))
+        ahead = v.pointer(at(b.add(row.words, i64(_PREFETCH)), loop.index, 64), i8)
+        v.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(i32, (0, 2, 1)))
+        for offset in range(0, GROUP // BLOCK, v.BYTES // PAIRS):
+            block = at(i64(offset), loop.index, GROUP // BLOCK)
+            codes = v.codes(at(row.words, b.mul(block, row.bits), BLOCK // 8), row.bits)
+            mask = v.load(at(row.signs, block, PAIRS // 8), ir.IntType(v.BYTES))
+            low, high = weights(*codes, b.bitcast(mask, ir.VectorType(ir.IntType(1), v.BYTES)))
+            use(0, at(i64(0), block, PAIRS), low)
+            use(1, at(row.half, block, PAIRS), v.lookup(high, v.partners(row.strides, block)))
 
 
 def multiply_tile(v: Portable, tokens: int, *arguments: Value) -> None:

@@ -11,6 +11,7 @@ Under each stride, a pair's error is fed to the pairs after it, so the winner is
 import numba
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from nomac.network.precondition import Floats
 from nomac.network.simd import LANES, Lanes, full, load, store, where
@@ -52,16 +53,24 @@ def _lane(position: int, stride: int) -> int:
     return position // 2 if position % 2 == 0 else PAIRS + (position // 2 ^ stride)
 
 
-@numba.njit(cache=True, parallel=True)
 def search(
-    targets: Floats, units: Floats, feedback: Floats, costs: Floats, levels: tuple[float, ...],
-    c1: float, c2: float, values: Floats, words: NDArray[np.uint8], strides: NDArray[np.uint8], losses: Floats,
+    targets: Tensor, units: Tensor, feedback: Tensor, costs: Tensor, levels: tuple[int, ...], c1: int, c2: int,
+    values: Tensor, words: Tensor, strides: Tensor, losses: Tensor,
 ) -> None:  # fmt: skip
     """Quantize `targets` [32, rows] in steps of `units` [1, rows].
 
     Writes the weights' `values` [32, rows], the `strides` [rows], and `words` [3, rows, 16]: each pair's two
     codes and whether its sign is negative. Adds to each row's `losses` [1, rows].
     """
+    inputs, outputs = (targets, units, feedback, costs), (values, words, strides, losses)
+    _search(*(t.numpy() for t in inputs), tuple(map(f32, levels)), float(c1), float(c2), *(t.numpy() for t in outputs))
+
+
+@numba.njit(cache=True, parallel=True)
+def _search(
+    targets: Floats, units: Floats, feedback: Floats, costs: Floats, levels: tuple[float, ...],
+    c1: float, c2: float, values: Floats, words: NDArray[np.uint8], strides: NDArray[np.uint8], losses: Floats,
+) -> None:  # fmt: skip
     for tile in numba.prange((targets.shape[1] + LANES - 1) // LANES):
         outputs = (values, words, strides, losses)
         _search_rows(targets, units, feedback, costs, levels, f32(c1), f32(c2), outputs, tile * LANES)

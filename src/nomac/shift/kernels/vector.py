@@ -1,4 +1,4 @@
-"""The three byte-vector operations that differ between processors, as LLVM IR.
+"""The few byte-vector operations that differ between processors, as LLVM IR.
 
 `Portable` writes them in plain IR for any target. Each subclass swaps in its own instructions.
 """
@@ -22,6 +22,7 @@ class Portable:
     BYTES = 16  # a vector's width; each 16 bytes serve one micro-block
     TOKENS = 2  # a tile's height, set by the number of registers
     OFFSET = 0  # what `dot` needs added to the weights
+    WORD_BITS = 0  # the widest pair word that `word_lookup` can index with
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -64,6 +65,21 @@ class Portable:
 
         words = b.or_(b.lshr(in_high_bytes(0), shorts(8)), b.and_(in_high_bytes(1), shorts(-256)))
         return b.bitcast(words, self.bytes), b.bitcast(b.lshr(words, self.splat(bits, self.shorts)), self.bytes)
+
+    def partners(self, strides: Value, block: Value) -> Value:
+        """Each lane's number XOR its micro-block's stride, from `block` on. The address `strides` holds nibbles."""
+        b, word = self.b, self.b.zext(self.load(self.b.add(strides, self.b.lshr(block, i64(1))), i16), i64)
+        word = b.lshr(word, b.shl(b.and_(block, i64(1)), i64(2)))
+        runs = [self.splat(b.lshr(word, i64(4 * k)), ir.VectorType(i8, 16)) for k in range(self.BYTES // 16)]
+        return self._crossed(self.join(runs))
+
+    def word_lookup(self, table: Value, words: Value) -> Value:
+        """table[word] in the whole vector, whatever lies above a word's WORD_BITS."""
+        raise NotImplementedError
+
+    def _crossed(self, strides: Value) -> Value:
+        lanes = constant(i8, [lane % 16 for lane in range(self.BYTES)])
+        return self.b.xor(self.b.and_(strides, self.bytes([15] * self.BYTES)), lanes)
 
     def pointer(self, address: Value, kind: ir.Type) -> Value:
         return self.b.inttoptr(address, kind.as_pointer())
@@ -112,6 +128,7 @@ class Avx512(Portable):
     BYTES = 64
     TOKENS = 4
     OFFSET = 128
+    WORD_BITS = 6
 
     def lookup(self, table: Value, index: Value) -> Value:
         return self.call("llvm.x86.avx512.pshuf.b.512", self.bytes, table, index)
@@ -125,13 +142,20 @@ class Avx512(Portable):
         b, code = self.b, self.splat(bits, self.bytes)
         word = b.add(code, code)
         lane, within = constant(i8, [k // 8 for k in range(64)]), constant(i8, [k % 8 for k in range(64)])
-        source = self.load(address, self.bytes)
-        eights = self.call("llvm.x86.avx512.permvar.qi.512", self.bytes, source, b.add(b.mul(lane, word), within))
-        first, second = (
-            self.call("llvm.x86.avx512.pmultishift.qb.512", self.bytes, offset, eights)
-            for offset in (b.mul(within, word), b.add(b.mul(within, word), code))
-        )
-        return first, second
+        eights = self.word_lookup(self.load(address, self.bytes), b.add(b.mul(lane, word), within))
+        return self._cut(eights, b.mul(within, word)), self._cut(eights, b.add(b.mul(within, word), code))
+
+    def partners(self, strides: Value, block: Value) -> Value:
+        words = self.splat(self.load(self.b.add(strides, self.b.lshr(block, i64(1))), i32), self.sums)
+        offsets = constant(i8, [4 * (lane // 16) for lane in range(64)])
+        return self._crossed(self._cut(self.b.bitcast(words, self.bytes), offsets))
+
+    def word_lookup(self, table: Value, words: Value) -> Value:
+        return self.call("llvm.x86.avx512.permvar.qi.512", self.bytes, table, words)
+
+    def _cut(self, source: Value, offsets: Value) -> Value:
+        """The byte at each bit offset of its own 64-bit lane."""
+        return self.call("llvm.x86.avx512.pmultishift.qb.512", self.bytes, offsets, source)
 
 
 class Neon(Portable):

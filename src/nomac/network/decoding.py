@@ -1,0 +1,52 @@
+"""Quick generation. A small model spends most of each token in Python, which torch.compile removes."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nomac.errors import NomacError
+from nomac.network.pretrained import is_causal
+
+_ATTENTION = "nomac_sdpa"  # transformers gives a name with "sdpa" in it the checks of that implementation
+_INDUCTOR = {"size_asserts": False, "alignment_asserts": False}
+
+
+def compile_decoding(model: Any) -> None:
+    """From now on, `model.generate` uses a static cache and runs each step after the prompt as compiled code."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    if not (is_causal(model) and model._can_compile_fullgraph):
+        raise NomacError(f"transformers cannot compile the decoding of a {type(model).__name__}.")
+    if model.config._attn_implementation == "sdpa":
+        AttentionInterface.register(_ATTENTION, functools.partial(_attend, AttentionInterface()["sdpa"]))
+        AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
+        model.config._attn_implementation = _ATTENTION
+    model.generation_config.update(cache_implementation="static", disable_compile=True)
+    plain = model.forward
+    compiled = torch.compile(plain, options=_INDUCTOR)  # type: ignore[arg-type]
+
+    @functools.wraps(plain)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        tokens = kwargs.get("input_ids")
+        one_step = tokens is not None and tokens.shape[1] == 1 and kwargs.get("past_key_values") is not None
+        return (compiled if one_step else plain)(*args, **kwargs)
+
+    model.forward = forward
+
+
+def _attend(
+    sdpa: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Any:
+    """For one query, as sums that the compiler fuses. torch's CPU kernel takes 100 us a call to set itself up."""
+    batch, heads, length, size = query.shape
+    plain = mask is not None and mask.dtype == torch.bool and mask.shape[1] == 1
+    plain &= options.get("position_bias") is None and options.get("softcap") is None
+    if not (plain and length == 1 and query.is_cpu and torch.compiler.is_compiling()):
+        return sdpa(module, query, key, value, mask, **options)
+    assert mask is not None
+    scores = (query.float().view(batch, key.shape[1], -1, 1, size) * key.float()[:, :, None]).sum(-1)
+    scores = (scores * (options.get("scaling") or size**-0.5)).masked_fill(~mask, -torch.inf)
+    mixed = (scores.softmax(-1)[..., None] * value.float()[:, :, None]).sum(-2)
+    return mixed.view(batch, 1, heads, -1).to(query.dtype), None

@@ -1,0 +1,85 @@
+"""Each finished block's layers on disk, so that they leave memory, and an interrupted job resumes."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nomac.errors import NomacError
+from nomac.files import new_file
+from nomac.network import mapped
+from nomac.network.matrix import MatrixLayer
+from nomac.network.ranks import Ranks
+
+Layer = TypeVar("Layer", bound=MatrixLayer)
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Files are named by the job's `fingerprint`, so no other job's are ever read or replaced."""
+
+    folder: Path | None  # None keeps nothing
+    fingerprint: str
+    ranks: Ranks
+    figures: dict[str, dict[str, Any]]  # the record's, by layer, which are kept with the layers
+
+    def layers(
+        self, step: str, make: Callable[[], dict[str, Layer]], empty: Callable[[str, dict[str, Any]], Layer]
+    ) -> dict[str, Layer]:
+        """What `make` gives, or gave in an earlier run. `empty` builds a layer from its name and layout.
+
+        New layers are read back too, so a resumed run goes on from exactly what an unbroken one does.
+        """
+        if self.folder is None:
+            return make()
+        file = self.folder / f"{self.fingerprint}-{step}.safetensors"
+        try:
+            if self.ranks.any(not file.exists()):
+                layers = make()
+                if self.ranks.leads_machine:
+                    self._write(file, layers)
+                self.ranks.any(False)
+            return self._read(file, empty)
+        except SafetensorError as error:
+            raise NomacError(f"Cannot use {file}: {error}. Free some space, or delete that file.") from error
+
+    def _write(self, file: Path, layers: dict[str, Layer]) -> None:
+        tensors = {
+            f"{name}/{key}": tensor.clone(memory_format=torch.contiguous_format)
+            for name, layer in layers.items()
+            for key, tensor in layer.state_dict().items()
+            if key not in layer.BORROWED
+        }
+        layouts = {name: layer.layout() for name, layer in layers.items()}
+        figures = {name: own for name, own in self.figures.items() if name in layers}
+        with new_file(file) as draft:
+            save_file(tensors, draft, {"layouts": json.dumps(layouts), "figures": json.dumps(figures)})
+
+    def _read(self, file: Path, empty: Callable[[str, dict[str, Any]], Layer]) -> dict[str, Layer]:
+        with safe_open(file, "pt") as saved:
+            self.figures.update(json.loads(saved.metadata()["figures"]))
+            layers = {name: empty(name, layout) for name, layout in json.loads(saved.metadata()["layouts"]).items()}
+            for name, layer in layers.items():
+                state = {key: saved.get_tensor(f"{name}/{key}") for key in layer.state_dict().keys() - layer.BORROWED}
+                mapped.register(state.values())
+                # The floats are few, and later steps change them.
+                state = {key: t.clone() if t.is_floating_point() else t for key, t in state.items()}
+                layer.load_state_dict(state, strict=False, assign=True)
+        return layers
+
+
+def fingerprint(description: object, tensors: Iterable[Tensor], ranks: Ranks) -> str:
+    digest = hashlib.sha256(repr(description).encode())
+    for tensor in mapped.trimming(tensors):
+        digest.update(repr((tensor.dtype, tensor.shape)).encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    if len(ranks.concat(torch.tensor([list(digest.digest())])).unique(dim=0)) > 1:
+        raise NomacError("The ranks were given different models, data or options. Give each rank all of the data.")
+    return digest.hexdigest()[:16]

@@ -1,0 +1,97 @@
+"""Running models on a device whose memory they may not fit, without moving or changing them."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from nomac.network import mapped
+from nomac.network.blocks import find_blocks
+from nomac.network.device import free_bytes
+from nomac.network.matmul import QuickProducts
+from nomac.network.matrix import MatrixLayer
+
+_CPU_BUDGET = 2**30  # bytes of converted layers that are kept ready
+_LEAST_ALLOWANCE = 2**28  # bytes of mapped weights
+_LARGE = 2**18  # elements of a tensor that can make a trim worth while
+
+
+class Pager(QuickProducts):
+    """Within this context, each weight of an adopted model is brought to the device when an operation takes it.
+
+    Copies, and what converted layers make ready, stay until the budget is full. Then the least recently used go.
+    `rebuild` lets that include what takes long to make again.
+    """
+
+    def __init__(self, device: torch.device, rebuild: bool = True) -> None:
+        super().__init__()
+        self.device, self._rebuild = device, rebuild
+        self._budget = _CPU_BUDGET if device.type == "cpu" else free_bytes(device) // 2
+        self._allowance, self._spent = _LEAST_ALLOWANCE, 0
+        self._weights: dict[int, Tensor] = {}
+        self._held: OrderedDict[Any, tuple[Tensor | MatrixLayer, int]] = OrderedDict()
+        self._hooks = ExitStack()
+
+    def adopt(self, model: nn.Module) -> Self:
+        converted = set()
+        for module in model.modules():
+            if isinstance(module, MatrixLayer):
+                converted |= set(module.modules())
+                self._hooks.enter_context(module.register_forward_pre_hook(self._use))
+            elif module not in converted:
+                self._weights |= {id(t): t for t in (*module.parameters(recurse=False), *module.buffers(recurse=False))}
+        # A block runs on every batch in turn, so it should stay in memory whole.
+        for name in find_blocks(model):
+            size = sum(parameter.nbytes for parameter in model.get_submodule(name).parameters())
+            self._allowance = max(self._allowance, size + mapped.ALLOWANCE)
+        return self
+
+    def clear(self) -> None:
+        """Let go of all that is held."""
+        self._shrink(0)
+        mapped.trim()
+
+    def close(self) -> None:
+        """Leave the models as they were."""
+        self._hooks.close()
+        if self.device.type != "cpu":
+            self._shrink(0)
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs and {key: self._fetch(value) for key, value in kwargs.items()}
+        return super().__torch_function__(func, types, tuple(map(self._fetch, args)), kwargs)
+
+    def _fetch(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._fetch, value))
+        if id(value) not in self._weights:
+            return value
+        if value.device == self.device:
+            if value.numel() >= _LARGE:
+                mapped.trim(self._allowance)
+            return value
+        # A working copy's weights are other objects on the same memory, and share the copy.
+        key = (value.data_ptr(), value.dtype, value.shape, value.stride())
+        return self._hold(key, value.nbytes, lambda: value.detach().to(self.device))
+
+    def _use(self, layer: MatrixLayer, args: tuple) -> None:
+        self._hold(layer, layer.working_bytes(), lambda: layer)
+
+    def _hold(self, key: Any, size: int, make: Callable[[], Tensor | MatrixLayer]) -> Tensor | MatrixLayer:
+        if key not in self._held:
+            self._shrink(self._budget - size)
+            self._held[key] = (make(), size)
+            self._spent += size
+            mapped.trim(self._allowance)
+        self._held.move_to_end(key)
+        return self._held[key][0]
+
+    def _shrink(self, budget: int) -> None:
+        while self._held and self._spent > budget:
+            held, size = self._held.popitem(last=False)[1]
+            self._spent -= size
+            if isinstance(held, MatrixLayer):
+                held.rest(self._rebuild)
