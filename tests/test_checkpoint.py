@@ -12,6 +12,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from tiny import contents
 
 import nomac
 from nomac import checkpoint
@@ -25,10 +26,6 @@ def saved(request, tmp_path_factory, folders, text):
     folder = tmp_path_factory.mktemp("saved")
     nomac.save(getattr(nomac, request.param)(folders["llama"], text, **options), folder)
     return folder
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.mark.parametrize(

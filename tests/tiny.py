@@ -2,12 +2,14 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
 from nomac.network.metrics import main_output
+from nomac.shift.format import PackedMatrix, Pairs, pack
 
 WORDS = ["the", "a", "film", "is", "was", "good", "bad", "very", "not", "and", "café", "电影", ".", ","]
 VOCABULARY = 32
@@ -115,6 +117,22 @@ def vectors(width=48, batches=8, seed=1, size=64):
     return list(x * torch.randn(batches, size, 1, generator=generator).mul(0.4).exp() + 1)
 
 
+def random_pairs(rng, format, rows, blocks):
+    codes = rng.integers(len(format.levels), size=(2, rows, blocks, 16), dtype=np.uint8)
+    two = format.bases == 2
+    strides = rng.integers(16 if two else 1, size=(rows, blocks), dtype=np.uint8)
+    return Pairs(*codes, (rng.random((rows, blocks, 16)) < 0.5) & two, strides)
+
+
+def random_matrix(rng, format, rows, blocks, grouped):
+    scales = np.array([[[2, 1]]])
+    if grouped:
+        scales = rng.integers(-format.scale_limit, format.scale_limit + 1, (rows, -(-blocks // 4), 2))
+    scales[..., format.bases :] = 0
+    packed = pack(random_pairs(rng, format, rows, blocks), format)
+    return PackedMatrix(format, 32 * blocks, packed, scales.astype(np.int8), np.ones(rows, np.float32))
+
+
 @torch.no_grad()
 def output(model, batch):
     return main_output(model(**batch) if isinstance(batch, dict) else model(batch))
@@ -124,3 +142,23 @@ def error(model, original, batch):
     """The relative distance between two models' outputs."""
     wanted = output(original, batch).float()
     return ((output(model, batch).float() - wanted).norm() / wanted.norm()).item()
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def dying_in_block(index, rank=0):
+    """A program that is the `nomac` command, except that one process is killed while it works on that block."""
+    return f"""
+import os
+from nomac.cli import main
+from nomac.network.journal import Journal
+
+def layers(self, step, make, empty, layers=Journal.layers):
+    dies = step.endswith("-{index}") and self.ranks.rank == {rank}
+    return layers(self, step, (lambda: os.kill(os.getpid(), 9)) if dies else make, empty)
+
+Journal.layers = layers
+main()
+"""

@@ -1,10 +1,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,25 +29,9 @@ formats = st.builds(Format, st.sampled_from(list(LATTICES)), st.sampled_from([1,
 seeds = st.integers(0, 2**31)
 
 
-def random_pairs(rng, format, rows, blocks):
-    codes = rng.integers(len(format.levels), size=(2, rows, blocks, 16), dtype=np.uint8)
-    two = format.bases == 2
-    strides = rng.integers(16 if two else 1, size=(rows, blocks), dtype=np.uint8)
-    return Pairs(*codes, (rng.random((rows, blocks, 16)) < 0.5) & two, strides)
-
-
-def random_matrix(rng, format, rows, blocks, grouped):
-    scales = np.array([[[2, 1]]])
-    if grouped:
-        scales = rng.integers(-format.scale_limit, format.scale_limit + 1, (rows, -(-blocks // 4), 2))
-    scales[..., format.bases :] = 0
-    packed = pack(random_pairs(rng, format, rows, blocks), format)
-    return PackedMatrix(format, 32 * blocks, packed, scales.astype(np.int8), np.ones(rows, np.float32))
-
-
 @given(formats, seeds, st.integers(1, 9))
 def test_packing_round_trips(format, seed, blocks):
-    pairs = random_pairs(np.random.default_rng(seed), format, 3, blocks)
+    pairs = tiny.random_pairs(np.random.default_rng(seed), format, 3, blocks)
     packed = pack(pairs, format)
     assert packed.shape == (3, sum(format.sections(32 * blocks)))
     for name, values in vars(unpack(packed, format, 32 * blocks)).items():
@@ -54,7 +40,7 @@ def test_packing_round_trips(format, seed, blocks):
 
 @given(st.sampled_from(list(LATTICES)), seeds)
 def test_bases_are_exactly_orthogonal_and_equally_long_in_every_micro_block(lattice, seed):
-    bases = random_pairs(np.random.default_rng(seed), Format(lattice), 4, 5).bases(Format(lattice))
+    bases = tiny.random_pairs(np.random.default_rng(seed), Format(lattice), 4, 5).bases(Format(lattice))
     b1, b2 = (basis.reshape(4, 5, 32).astype(int) for basis in bases)
     assert not (b1 * b2).sum(-1).any()
     assert np.array_equal((b1 * b1).sum(-1), (b2 * b2).sum(-1))
@@ -81,7 +67,7 @@ def test_only_the_sum_lattice_needs_a_second_adder():
 )
 def test_kernel_matches_the_reference_bit_for_bit(format, seed, rows, blocks, tokens, grouped, act_bits):
     rng, limit = np.random.default_rng(seed), activation_limit(act_bits)
-    matrix = random_matrix(rng, format, rows, blocks, grouped)
+    matrix = tiny.random_matrix(rng, format, rows, blocks, grouped)
     x = rng.integers(-limit, limit + 1, (tokens, 32 * blocks))
     wanted = reference.accumulate(x, matrix)
     assert np.array_equal(wanted, x @ matrix.integers().T)
@@ -102,7 +88,7 @@ def test_kernel_is_exact_at_the_extremes_of_the_widest_row(lattice, act_bits):
 
 def test_kernel_gives_the_same_on_any_number_of_threads_and_past_one_panel():
     rng, threads = np.random.default_rng(0), torch.get_num_threads()
-    matrix, x = random_matrix(rng, Format(), 200, 3, False), rng.integers(-127, 128, (1100, 96))
+    matrix, x = tiny.random_matrix(rng, Format(), 200, 3, False), rng.integers(-127, 128, (1100, 96))
     try:
         for count in (1, 2):
             torch.set_num_threads(count)
@@ -123,6 +109,7 @@ def test_other_vector_paths_match_the_reference(name, features, path):
         "NUMBA_CPU_FEATURES": features,
         "HYPOTHESIS_PROFILE": "ci",
         "CI": "1",
+        "PYTHONPATH": str(Path(tiny.__file__).parent),
     }
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
 

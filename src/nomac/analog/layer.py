@@ -217,6 +217,8 @@ class AnalogLayer(MatrixLayer):
         return rounded(self.adc_range.detach(), self.hardware.register_bits).numpy().ravel()
 
     def _bank(self) -> Bank:
+        if self.before_use:
+            self.before_use(self)
         if (age := self.hardware.age) not in self._banks:
             keys, sensitive = list(map(self.key, self.tiles)), self.searching and self.column_top is not None
             bank = Bank(self.tiles, self.tile_weights, keys, self.hardware, self.searching, sensitive)

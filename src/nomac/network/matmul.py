@@ -45,6 +45,8 @@ class QuickProducts(TorchFunctionMode):
     """Within this context, the linear layers of a model whose weights are not being trained use `product`."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # So an expert's stand-in weight calls its layer with this context still in force.
         if kwargs or not (func is F.linear or func is torch.addmm):
             return func(*args, **(kwargs or {}))
         if func is F.linear:

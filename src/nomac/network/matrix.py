@@ -133,6 +133,7 @@ class MatrixLayer(nn.Module):
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
         self.draw = 0  # A noisy layer counts its calls here, and each count has its own noise.
+        self.before_use: Callable[[MatrixLayer], None] | None = None  # for a pager to make room
         # Parents read sizes and strides from their layers.
         for key, value in vars(source).items():
             if not key.startswith("_") and isinstance(value, int | str | tuple):

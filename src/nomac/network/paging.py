@@ -33,14 +33,15 @@ class Pager(QuickProducts):
         self._allowance, self._spent = _LEAST_ALLOWANCE, 0
         self._weights: dict[int, Tensor] = {}
         self._held: OrderedDict[Any, tuple[Tensor | MatrixLayer, int]] = OrderedDict()
-        self._hooks = ExitStack()
+        self._undo = ExitStack()
 
     def adopt(self, model: nn.Module) -> Self:
         converted = set()
         for module in model.modules():
             if isinstance(module, MatrixLayer):
                 converted |= set(module.modules())
-                self._hooks.enter_context(module.register_forward_pre_hook(self._use))
+                self._undo.callback(setattr, module, "before_use", module.before_use)
+                module.before_use = self._use
             elif module not in converted:
                 self._weights |= {id(t): t for t in (*module.parameters(recurse=False), *module.buffers(recurse=False))}
         # A block runs on every batch in turn, so it should stay in memory whole.
@@ -56,7 +57,7 @@ class Pager(QuickProducts):
 
     def close(self) -> None:
         """Leave the models as they were."""
-        self._hooks.close()
+        self._undo.close()
         if self.device.type != "cpu":
             self._shrink(0)
 
@@ -77,7 +78,7 @@ class Pager(QuickProducts):
         key = (value.data_ptr(), value.dtype, value.shape, value.stride())
         return self._hold(key, value.nbytes, lambda: value.detach().to(self.device))
 
-    def _use(self, layer: MatrixLayer, args: tuple) -> None:
+    def _use(self, layer: MatrixLayer) -> None:
         self._hold(layer, layer.working_bytes(), lambda: layer)
 
     def _hold(self, key: Any, size: int, make: Callable[[], Tensor | MatrixLayer]) -> Tensor | MatrixLayer:

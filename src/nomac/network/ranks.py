@@ -1,10 +1,10 @@
 """Several processes on one job, through torch.distributed. Alone, every operation here changes nothing."""
 
+import atexit
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -70,20 +70,26 @@ class Ranks:
 ALONE = Ranks()
 
 
-@cache
 def join(device: torch.device) -> Ranks:
     """The ranks of the process group that the program started, or else of torchrun's environment."""
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with _together():
-        if dist.is_initialized():
-            group = dist.new_group(backend=backend)
-        elif "WORLD_SIZE" in os.environ:
-            group = dist.init_process_group(backend)
-        else:
-            raise NomacError("distributed needs torchrun, or a process group that the program has started.")
+        if not dist.is_initialized():
+            if "WORLD_SIZE" not in os.environ:
+                raise NomacError("distributed needs torchrun, or a process group that the program has started.")
+            dist.init_process_group(backend)
+            atexit.register(_leave)
+        # NCCL alone cannot exchange the tensors that stay on the CPU.
+        group = None if "gloo" in dist.get_backend_config() else dist.new_group(backend=backend)
     return Ranks(dist.get_rank(), dist.get_world_size(), os.environ.get("LOCAL_RANK", "0") == "0", group)
+
+
+def _leave() -> None:
+    """gloo's threads abort a process that ends while they run."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager

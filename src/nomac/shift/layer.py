@@ -113,6 +113,8 @@ class ShiftLayer(MatrixLayer):
         return torch.zeros(len(self.steps)) if self.bias is None else self.bias
 
     def _kernel(self, device: torch.device) -> Any:
+        if self.before_use:
+            self.before_use(self)
         if (kernel := self._kernels.get(device)) is None:
             step = 0.0 if self.input_step is None else self.input_step.item()
             limit, transform = activation_limit(self.act_bits), self.preconditioner

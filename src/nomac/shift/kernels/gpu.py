@@ -47,7 +47,8 @@ class Kernel:
         launch(_round_rows, (vectors,), x, self._terms, self._rounding, scratch, integers, *sizes, num_warps=16)
 
         tokens, rows = vectors // groups, self._rows // groups
-        height, across, depth = (1, 4, 1024) if tokens <= _FEW_TOKENS else (16 if tokens <= 32 else 128, 32, GROUP)
+        tallest = 64 if self._limit > 127 else 128  # what fits in shared memory
+        height, across, depth = (1, 4, 1024) if tokens <= _FEW_TOKENS else (16 if tokens <= 32 else tallest, 32, GROUP)
         grid = (groups * triton.cdiv(tokens, height) * triton.cdiv(rows, across),)
         tile = {"HEIGHT": height, "ACROSS": across, "DEPTH": depth}
         launch(_multiply, grid, integers, scratch, *self._weights, out, tokens, rows, groups, **self._layout, **tile)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nomac.network.gpu import launch
 
-_ROWS = 8
+_ROWS = 4
 
 
 def search(
