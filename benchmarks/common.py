@@ -3,16 +3,22 @@
 import argparse
 import hashlib
 import json
+import os
+import subprocess
 import sys
+import time
 from fnmatch import fnmatch
 from pathlib import Path
 
+import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from nomac.network.metrics import main_output
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM_360 = "HuggingFaceTB/SmolLM2-360M"
 GPT2 = "openai-community/gpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 VIT = "google/vit-base-patch16-224"
@@ -64,6 +70,57 @@ class Results:
                 lines.append([name.removeprefix(prefix), *(cell(saved[name], style) for style in columns.values())])
         if len(lines) > 2:
             print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n")
+
+
+def start(*command, threads=None, **pipes):
+    settings = {"OMP_NUM_THREADS": str(threads or torch.get_num_threads()), "PYTHONPATH": str(PEERS.parents[1] / "src")}
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | pipes
+    return subprocess.Popen(list(map(str, command)), env=os.environ | settings, text=True, **pipes)
+
+
+def finish(child):
+    """Wait for a process, and return its peak megabytes."""
+    peak = 0
+    while child.poll() is None:
+        peak = max(peak, peak_megabytes(child.pid))
+        time.sleep(0.02)
+    assert child.returncode == 0, child.args
+    return peak
+
+
+def peak_megabytes(pid="self"):
+    """The high-water mark of a process's resident memory, on Linux. That of `wait4` would include its parent's."""
+    fields = Path(f"/proc/{pid}/status").read_text().split()
+    return int(fields[fields.index("VmHWM:") + 1]) / 1024 if "VmHWM:" in fields else 0
+
+
+def process(*command, threads=None):
+    """A whole command's seconds and peak megabytes."""
+    began = time.perf_counter()
+    megabytes = finish(start(*command, threads=threads))
+    return time.perf_counter() - began, megabytes
+
+
+def random_llama(folder, **shape):
+    """Save a Llama with random bf16 weights, by default of 7B's shape, and a tokenizer that makes each byte a token."""
+    if (folder / "tokenizer_config.json").exists():
+        return folder
+    with transformers.initialization.no_init_weights():
+        model = transformers.LlamaForCausalLM._from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.02) if parameter.ndim > 1 else parameter.data.fill_(1)
+    model.tie_weights()
+    model.save_pretrained(folder, max_shard_size="1GB")
+    letters = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: k for k, letter in enumerate(sorted(letters))}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+    return folder
+
+
+def duration(seconds):
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
 class Remembering(torch.nn.Module):

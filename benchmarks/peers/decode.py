@@ -1,11 +1,10 @@
-"""Seconds a token of greedy generation, plain and compiled. torchao's rows run in that tool's own environment.
+"""Seconds a token of greedy generation by transformers. torchao's rows run in that tool's own environment.
 
-python decode.py MODEL nomac|bf16|int4 TOKENS
+python decode.py MODEL nomac|bf16|int4 plain|compiled TOKENS
 
-For each line that it reads, it times both once, so that the caller can interleave tools on a noisy machine.
+It times one run for each line that it reads, so that the caller can let the tools take turns.
 """
 
-import json
 import sys
 import time
 
@@ -34,7 +33,10 @@ def seconds(model, tokens):
     return (time.perf_counter() - start) / tokens
 
 
-models = {mode: build(*sys.argv[1:3]) for mode in ("plain", "compiled")}
-compile_decoding(models["compiled"])
+name, kind, mode, tokens = sys.argv[1:]
+model = build(name, kind)
+if mode == "compiled":
+    compile_decoding(model)
 for _ in sys.stdin:
-    print(json.dumps({mode: seconds(model, int(sys.argv[3])) for mode, model in models.items()}), flush=True)
+    with torch.inference_mode(kind != "int4"):  # torchao's tensors fail in that mode.
+        print(seconds(model, int(tokens)), flush=True)

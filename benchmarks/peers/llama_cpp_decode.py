@@ -3,6 +3,7 @@
 python llama_cpp_decode.py CONFIG.json THREADS TOKENS
 
 The weights are random, which does not change the speed. The head is in Q4_0 too, and nothing is sampled.
+It times one run for each line that it reads.
 """
 
 import json
@@ -68,4 +69,5 @@ with tempfile.TemporaryDirectory() as folder:
     write(json.loads(Path(sys.argv[1]).read_text()), path := f"{folder}/model.gguf")
     llama_cpp.llama_backend_init()
     model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
-    print(min(decode(model, int(sys.argv[2]), int(sys.argv[3])) for _ in range(4)))
+    for _ in sys.stdin:
+        print(decode(model, int(sys.argv[2]), int(sys.argv[3])), flush=True)

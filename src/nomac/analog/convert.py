@@ -68,11 +68,12 @@ def calibrate(
     with torch.no_grad():
         _first_ranges(job, hardware, settings, rule, bench)
     layers, history = converted_layers(job.model).values(), {}
-    if "tune" in searches:
-        history["tune"] = tune(job, settings)
-    if judge:
-        resample = settings.resample and "tune" not in searches
-        history["greedy"] = greedy(job, judge, settings, rule if resample else None, bench)
+    with job.pager.repeating():
+        if "tune" in searches:
+            history["tune"] = tune(job, settings)
+        if judge:
+            resample = settings.resample and "tune" not in searches
+            history["greedy"] = greedy(job, judge, settings, rule if resample else None, bench)
     if bench:
         bench.load_ranges(layers)
     job.measure_fit()
@@ -160,7 +161,7 @@ def _check_size(job: Job, hardware: Hardware) -> None:
 def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None) -> None:
     """Watch the float model block by block, and put an analog layer in each chosen layer's place."""
     batches = job.batches + (job.openings() if settings.precondition else [])
-    replay, source = Replay(job.original, batches, job.layers, ranks=job.ranks), job.original.get_submodule
+    replay, source = Replay(job.original, batches, job.layers, ranks=job.ranks, rough=True), job.original.get_submodule
     waiting: list[RangeRule] = []  # A chip's journal is of the whole model, so its rules wait for all layers.
 
     def measure(stage: list[list[str]]) -> dict[str, AnalogLayer]:

@@ -1,5 +1,6 @@
 """The `nomac` command. Each file imports its heavy parts only when it runs."""
 
+import gc
 import os
 import sys
 
@@ -31,7 +32,11 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Huge pages for large tensors: calibration otherwise spends much of its time in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Importing torch and transformers makes millions of objects, and the collector spends a second or two on them.
+    gc.set_threshold(200_000)
     try:
         app(prog_name="nomac")
     except (NomacError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        gc.freeze()

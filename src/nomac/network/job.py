@@ -32,6 +32,7 @@ Data = Iterable[Any] | str | os.PathLike[str] | None
 # With `samples` unset, a loader over a whole training set is read only this far.
 MOST_BATCHES = 256
 _OPENING_EVERY = 16  # tokens of the text
+_ROWS = 64  # of logits to widen at once, which would otherwise take more memory than a small model
 _SAMPLED_TEXTS, _SAMPLED_LENGTH = 128, 128
 
 
@@ -75,9 +76,14 @@ class Job:
         """A first look at the error, which costs one small batch."""
         for batch in spread(regroup(self.batches, 512), 1) if self.batches else ():
             output, reference = batch.run(self.model), batch.run(self.original)
-            figures = {"l2": 10 ** (metrics.negative_snr(output, reference, batch) / 20)}
-            if metrics.has_logits(reference):
-                figures["kl"] = metrics.kl(output, reference, batch)
+            own, exact = (metrics.positions(each, batch, None) for each in (output, reference))
+            sums = own.new_zeros(3, dtype=torch.float32)
+            for a, b in zip(own.split(_ROWS), exact.split(_ROWS), strict=True):
+                a, b = a.float(), b.float()
+                sums += torch.stack([(a - b).square().sum(), b.square().sum(), metrics.kl(a, b, Batch()) * len(a)])
+            figures = {"l2": (sums[0] / sums[1]).sqrt()} | (
+                {"kl": sums[2] / len(own)} if metrics.has_logits(output) else {}
+            )
             self.record.totals["fit"] = {key: value.item() for key, value in figures.items() if value.isfinite()}
 
     def finish(self) -> nn.Module:

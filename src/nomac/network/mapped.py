@@ -43,12 +43,14 @@ def trim(allowance: int = ALLOWANCE) -> None:
     _floor = min(_floor, resident := _resident())
     if resident - _floor <= allowance:
         return
-    alive = sorted(_storages, key=UntypedStorage.data_ptr)
+    libc, alive = ctypes.CDLL(None), sorted(_storages, key=UntypedStorage.data_ptr)
     for match in _UNWRITTEN.finditer(Path("/proc/self/smaps").read_bytes()):
         start, end = (int(address, 16) for address in match.groups())
         first = bisect.bisect_left(alive, start, key=UntypedStorage.data_ptr)
         if first < len(alive) and alive[first].data_ptr() < end:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+    if hasattr(libc, "malloc_trim"):  # glibc also sits on freed memory: 200 MB after tokenizing a book.
+        libc.malloc_trim(0)
     _floor = _resident()
 
 

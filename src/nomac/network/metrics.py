@@ -28,11 +28,11 @@ def has_logits(output: Any) -> bool:
     return isinstance(output, dict) and "logits" in output and output["logits"].shape[-1] > 1
 
 
-def positions(output: Any, batch: Batch) -> Tensor:
-    """The main output as fp32 [positions, features], without padding."""
+def positions(output: Any, batch: Batch, dtype: torch.dtype | None = torch.float32) -> Tensor:
+    """The main output as [positions, features], without padding."""
     tensor = torch.atleast_1d(main_output(output))
     real = batch.unpadded(tensor.shape[:-1])
-    tensor = tensor.reshape(-1, tensor.shape[-1]).float()
+    tensor = tensor.reshape(-1, tensor.shape[-1]).to(dtype)
     return tensor if real is None else tensor[real]
 
 

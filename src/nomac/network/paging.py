@@ -1,8 +1,8 @@
 """Running models on a device whose memory they may not fit, without moving or changing them."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
@@ -15,8 +15,7 @@ from nomac.network.matmul import QuickProducts
 from nomac.network.matrix import MatrixLayer
 
 _CPU_BUDGET = 2**30  # bytes of converted layers that are kept ready
-_LEAST_ALLOWANCE = 2**28  # bytes of mapped weights
-_LARGE = 2**18  # elements of a tensor that can make a trim worth while
+_REPEATED_ALLOWANCE = 2**31  # bytes of mapped weights
 
 
 class Pager(QuickProducts):
@@ -30,7 +29,8 @@ class Pager(QuickProducts):
         super().__init__()
         self.device, self._rebuild = device, rebuild
         self._budget = _CPU_BUDGET if device.type == "cpu" else free_bytes(device) // 2
-        self._allowance, self._spent = _LEAST_ALLOWANCE, 0
+        self._allowance, self._spent = mapped.ALLOWANCE, 0
+        self._read = 0  # bytes since the last look at the mapped memory
         self._weights: dict[int, Tensor] = {}
         self._held: OrderedDict[Any, tuple[Tensor | MatrixLayer, int]] = OrderedDict()
         self._undo = ExitStack()
@@ -49,6 +49,15 @@ class Pager(QuickProducts):
             size = sum(parameter.nbytes for parameter in model.get_submodule(name).parameters())
             self._allowance = max(self._allowance, size + mapped.ALLOWANCE)
         return self
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """For many passes through a whole model, which a small one should not be read again for."""
+        usual, self._allowance = self._allowance, max(self._allowance, _REPEATED_ALLOWANCE)
+        try:
+            yield
+        finally:
+            self._allowance = usual
 
     def clear(self) -> None:
         """Let go of all that is held."""
@@ -71,7 +80,9 @@ class Pager(QuickProducts):
         if id(value) not in self._weights:
             return value
         if value.device == self.device:
-            if value.numel() >= _LARGE:
+            self._read += value.nbytes
+            if self._read > mapped.ALLOWANCE:
+                self._read = 0
                 mapped.trim(self._allowance)
             return value
         # A working copy's weights are other objects on the same memory, and share the copy.

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from nomac.network.attention import RoughAttention
 from nomac.network.batches import Batch, tensors_in
 from nomac.network.blocks import find_blocks, standing_in
 from nomac.network.matrix import geometry_of
@@ -30,7 +31,7 @@ class Replay:
 
     `stages[k]` lists stage k's layers in the order of their calls. Layers that read the same tensor, as
     q, k and v do, are listed together. `prepare` is told each batch's index before the batch runs. Of the
-    batches, only this rank's share is run.
+    batches, only this rank's share is run. `rough` allows `RoughAttention`.
     """
 
     def __init__(
@@ -40,8 +41,9 @@ class Replay:
         layers: list[str],
         prepare: Callable[[int], None] = lambda index: None,
         ranks: Ranks = ALONE,
+        rough: bool = False,
     ) -> None:
-        self.model, self.prepare = model, prepare
+        self.model, self.prepare, self._rough = model, prepare, False
         example = batches[0].brief()
         self._blocks = list(find_blocks(model))
         self._start([example])
@@ -58,6 +60,7 @@ class Replay:
             self._blocks = []
         self.stages = self._plan(calls, layers)
         self._start(batches, ranks)
+        self._rough = rough
 
     def __iter__(self) -> Iterator[list[list[str]]]:
         """Each stage that has layers. Stages that the caller passes over are run when a later one needs them."""
@@ -116,6 +119,8 @@ class Replay:
         with ExitStack() as undo:
             for name, output in self._outputs[index].items():
                 undo.enter_context(standing_in(self.model.get_submodule(name), partial(_remembered, output)))
+            if self._rough:
+                undo.enter_context(RoughAttention())
             if not whole and self._position < len(self._blocks):
                 block = self.model.get_submodule(self._blocks[self._position])
                 undo.enter_context(block.register_forward_hook(stop))

@@ -40,7 +40,7 @@ def sample_text(model: Any, samples: int, length: int, seed: int, pager: Pager |
     # The model's own settings, such as a repetition penalty or a stop token, would bias or cut the text.
     own, model.generation_config = model.generation_config, GenerationConfig(max_new_tokens=length)
     try:
-        with pager:
+        with pager.repeating(), pager:
             prompts = (torch.full((size, 1), start, device=pager.device) for size in sizes)
             texts = [model.generate(p, attention_mask=torch.ones_like(p), logits_processor=[draw]) for p in prompts]
     finally:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nomac.errors import NomacError
-from nomac.network.matmul import product
+from nomac.network.gram import PANEL, add_products
 from nomac.network.matrix import Geometry, geometry_of
 from nomac.network.ranks import ALONE, Ranks
 from nomac.network.replay import Replay, watch
+from nomac.network.threads import threads
 
 Observer = Callable[[Tensor], None]
 
@@ -51,8 +52,6 @@ class Moments:
     The matrix is on the device, and the rest on the CPU.
     """
 
-    _PANEL = 256
-
     def __init__(self, width: int, gram: bool = False, device: torch.device | None = None) -> None:
         self.count = 0
         self._sums = torch.zeros(3, width, dtype=torch.float64, device=device)
@@ -65,17 +64,13 @@ class Moments:
             self._origin = x.mean(0)  # Products about it keep their digits where the mean dwarfs the spread.
         self.count += len(x)
         if x.is_cpu:
-            _add_channels(x.numpy(), self._sums.numpy())
+            _add_channels(x.numpy(), self._sums.numpy(), threads())
         else:
             wide = x.double()
             self._sums[:2] += torch.stack([wide.sum(0), wide.square().sum(0)])
             self._sums[2].clamp_(min=wide.abs().amax(0))
         if self._gram is not None:
-            # The lower triangle only, a panel of rows at a time.
-            channels = torch.sub(x.T, self._origin[:, None], out=x.new_empty(x.T.shape))
-            for start in range(0, len(channels), self._PANEL):
-                end = start + self._PANEL
-                self._gram[start:end, :end] += product(channels[start:end], channels[:end])
+            add_products(self._gram, x, self._origin)
 
     def merge(self, ranks: Ranks = ALONE) -> None:
         """Join the ranks' sums, and turn the products into the covariance."""
@@ -88,8 +83,8 @@ class Moments:
             mean = total / max(count, 1)
             shifts = torch.stack([mean - self._origin, mean - self._sums[0] / self.count], 1).float()
             signed = shifts * shifts.new_tensor([-count, count])
-            for start in range(0, len(mean), self._PANEL):
-                end = start + self._PANEL
+            for start in range(0, len(mean), PANEL):
+                end = start + PANEL
                 panel = ranks.sum(self._gram[start:end, :end].addmm(signed[start:end], shifts[:end].T)) / self.count
                 self._gram[start:end, :end], self._gram[:start, start:end] = panel, panel[:, :start].T
         self._sums = self._sums.cpu()
@@ -122,16 +117,18 @@ class Moments:
         return self._gram
 
 
-@numba.njit(cache=True, fastmath=True)
-def _add_channels(x: NDArray[np.float32], sums: NDArray[np.float64]) -> None:
-    total, squares, largest = sums[0], sums[1], sums[2]
-    for token in range(len(x)):
-        row = x[token]
-        for channel in range(len(row)):
-            value = np.float64(row[channel])
-            total[channel] += value
-            squares[channel] += value * value
-            largest[channel] = max(largest[channel], abs(value))
+@numba.njit(cache=True, fastmath=True, parallel=True)
+def _add_channels(x: NDArray[np.float32], sums: NDArray[np.float64], parts: int) -> None:
+    for part in numba.prange(parts):
+        start, end = x.shape[1] * part // parts, x.shape[1] * (part + 1) // parts
+        total, squares, largest = sums[0, start:end], sums[1, start:end], sums[2, start:end]
+        for token in range(len(x)):
+            row = x[token, start:end]
+            for channel in range(len(row)):
+                value = np.float64(row[channel])
+                total[channel] += value
+                squares[channel] += value * value
+                largest[channel] = max(largest[channel], abs(value))
 
 
 class Magnitudes:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -51,7 +50,8 @@ def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
             layers = _convert(job, settings, allocate(job, layers, settings), "mixed")
         job.install(layers)
         if settings.refine:
-            job.record.totals["refined"] = refine(job, settings.seed)
+            with job.pager.repeating():
+                job.record.totals["refined"] = refine(job, settings.seed)
     job.measure_fit()
     _note_thin_data(job, settings)
     job.record.totals |= {
@@ -101,7 +101,7 @@ def stages(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[list[str]],
     """Each block's sets of layers that read the same tensor, and a function that measures their float inputs."""
     static, gram = settings.act_scale == "static", bool(job.batches) and settings.method != "geo"
     batches = job.batches + (job.openings() if settings.method == "joint" else [])
-    replay = Replay(job.original, batches, job.layers, ranks=job.ranks) if batches else None
+    replay = Replay(job.original, batches, job.layers, ranks=job.ranks, rough=True) if batches else None
 
     def fit(stage: list[list[str]]) -> Fittings:
         widths = {names[0]: geometry_of(job.original.get_submodule(names[0])).width for names in stage}
@@ -125,16 +125,14 @@ def stages(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[list[str]],
 def _angles(weight: torch.Tensor, layer: ShiftLayer) -> dict[str, Any]:
     """Relative error and mean angle in degrees of some preconditioned rows: with b1 alone, then with both bases."""
     every = max(1, len(weight) // 32)
-    wanted, matrix = (
-        layer.preconditioner.weights(weight[::every].float()).double().numpy(),
-        layer.matrix.take(slice(None, None, every)),
-    )
-    errors, angles = [], []
-    for rounded in (matrix.dequantize(bases=1), matrix.dequantize()):
-        norms = np.linalg.norm(wanted, axis=1) * np.linalg.norm(rounded, axis=1)
+    wanted, matrix = layer.preconditioner.weights(weight[::every].float()), layer.matrix.take(slice(None, None, every))
+    wanted, errors, angles = wanted.double(), [], []
+    for bases in (1, 2):
+        rounded = torch.from_numpy(matrix.dequantize(bases)).double()
+        norms = wanted.norm(dim=1) * rounded.norm(dim=1)
         cosines = (wanted * rounded).sum(1)[norms > 0] / norms[norms > 0]
-        errors.append(float(np.linalg.norm(wanted - rounded) / (np.linalg.norm(wanted) or 1)))
-        angles.append(math.degrees(np.arccos(cosines.clip(-1, 1)).mean()) if len(cosines) else 0.0)
+        errors.append(float((wanted - rounded).norm() / (wanted.norm() or 1)))
+        angles.append(math.degrees(cosines.clamp(-1, 1).arccos().mean()) if len(cosines) else 0.0)
     return {"error": errors, "angle": angles}
 
 

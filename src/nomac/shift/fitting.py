@@ -108,7 +108,7 @@ class Fitting:
             noise = (step**2 if step else power * relative_step**2) / 12
         if method == "joint":
             solve = Solver(
-                transform.width, gram, moments.count if moments else 0, noise, not self.settings.hadamard
+                transform.width, gram, moments.count if moments else 0, noise, not self.settings.hadamard, self._ranks
             ).solve
         # Matrices of one format are solved as one.
         matrices: dict[int, PackedMatrix] = {}

@@ -122,7 +122,11 @@ class Pairs:
 
 def exchange(high: NDArray, strides: NDArray[np.uint8]) -> NDArray:
     """Take the upper 16 lanes of each micro-block from lane order to pair order, or back."""
-    return np.take_along_axis(high, np.arange(PAIRS, dtype=np.uint8) ^ strides[..., None], -1)
+    blocks, out = high.reshape(-1, PAIRS), np.empty((strides.size, PAIRS), high.dtype)
+    for stride in range(PAIRS):
+        (chosen,) = np.nonzero(strides.ravel() == stride)
+        out[chosen] = blocks.take(chosen, 0)[:, np.arange(PAIRS) ^ stride]
+    return out.reshape(high.shape)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nomac.network.device import gpu_kernels
 from nomac.network.matmul import product
+from nomac.network.ranks import ALONE, Ranks
 from nomac.network.threads import threads
 from nomac.shift import orp
 from nomac.shift.format import BLOCK, GROUP, PAIRS, RATIO, Format, PackedMatrix, Pairs, pack
@@ -45,7 +46,13 @@ class Solver:
     """
 
     def __init__(
-        self, width: int, gram: Tensor | None = None, count: int = 0, noise: float = 0.0, grouped: bool = False
+        self,
+        width: int,
+        gram: Tensor | None = None,
+        count: int = 0,
+        noise: float = 0.0,
+        grouped: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         """It may overwrite `gram`."""
         blocks, self.grouped = width // BLOCK, grouped
@@ -56,7 +63,7 @@ class Solver:
         # Few samples miss many directions, which damping must then protect.
         gram.diagonal().add_(noise + level * (_DAMPING + min(10.0, 0.05 * (width / count) ** 2)))
         self._damped = gram.clone() if grouped else None
-        self._feedback = lower = _factor(gram)
+        self._feedback = lower = _factor(gram, ranks)
         own = lower.view(blocks, BLOCK, blocks, BLOCK).diagonal(dim1=0, dim2=2).permute(2, 0, 1).double()
         self._metrics = (own.mT @ own).cpu().numpy() / level
         for block, inverse in enumerate(torch.linalg.inv(own).float()):
@@ -112,16 +119,17 @@ class Solver:
         return orp.with_scales(pairs, format, scales)
 
 
-def _factor(matrix: Tensor) -> Tensor:
-    """L, in place, a panel of rows at a time from the last. It is twice as fast as LAPACK's on AMD processors."""
+def _factor(matrix: Tensor, ranks: Ranks) -> Tensor:
+    """L, in place, a panel of rows at a time from the last. The ranks share out the products."""
     for start in reversed(range(0, len(matrix), _PANEL)):
         end = min(start + _PANEL, len(matrix))
-        panel = matrix[start:end, :end]
-        for first in range(end, len(matrix), 4 * _PANEL):
-            done = matrix[first : first + 4 * _PANEL, :end].contiguous()
-            panel -= product(done[:, start:].T.contiguous(), done.T)
-        own = torch.linalg.cholesky(panel[:, start:].double().flip(0, 1)).flip(0, 1)
-        panel[:, :start] = product(torch.linalg.inv(own).float().contiguous(), panel[:, :start].contiguous().T)
+        panel, share = matrix[start:end, :end], ranks.share(len(matrix) - end)
+        explained = torch.zeros_like(panel)
+        for rows in matrix[end + share.start : end + share.stop, :end].split(4 * _PANEL) if share else ():
+            explained += product(rows[:, start:].T.contiguous(), rows.contiguous().T)
+        panel -= ranks.sum(explained)
+        own = torch.linalg.cholesky(panel[:, start:].flip(0, 1)).flip(0, 1)
+        panel[:, :start] = torch.linalg.solve_triangular(own, panel[:, :start], upper=True)
         panel[:, start:], matrix[start:end, end:] = own.T, 0
     return matrix
 

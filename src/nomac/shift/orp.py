@@ -67,8 +67,11 @@ def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tenso
     normal = gram.new_zeros(rows, groups, 2, groups, 2)
     for group in range(groups):
         start, end = group * GROUP, (group + 1) * GROUP
-        image = product(bases[:, group].flatten(0, 1), gram[:end, start:end]).view(rows, 2, group + 1, 1, GROUP)
-        normal[:, group, :, : group + 1] = torch.linalg.vecdot(image, bases[:, None, : group + 1])
+        image = product(bases[:, group].flatten(0, 1), gram[:end, start:end]).view(rows, 2, group + 1, GROUP)
+        if image.is_cpu:
+            _overlaps(image.numpy(), bases.numpy(), normal[:, group].numpy())
+        else:
+            normal[:, group, :, : group + 1] = torch.linalg.vecdot(image[..., None, :], bases[:, None, : group + 1])
     normal = normal.view(rows, 2 * groups, 2 * groups).double()
     normal = normal.tril() + normal.tril(-1).mT
     target = torch.linalg.vecdot(bases, pull.view(rows, groups, 1, GROUP)).flatten(1)
@@ -76,6 +79,19 @@ def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tenso
     ridge = _RIDGE * diagonal + 1e-6 * diagonal.mean(1, keepdim=True) + 1e-30
     diagonal += ridge
     return torch.linalg.solve(normal, target + ridge * scales.flatten(1)).float().view_as(scales)
+
+
+@numba.njit(cache=True, parallel=True, fastmath=True)
+def _overlaps(image: Floats, bases: Floats, out: Floats) -> None:
+    """That `vecdot`, without its large temporary."""
+    for row in numba.prange(len(image)):
+        for group in range(image.shape[2]):
+            for own in range(2):
+                first = second = np.float32(0)
+                for i in range(GROUP):
+                    first += image[row, own, group, i] * bases[row, group, 0, i]
+                    second += image[row, own, group, i] * bases[row, group, 1, i]
+                out[row, own, group, 0], out[row, own, group, 1] = first, second
 
 
 @numba.njit(cache=True, parallel=True)

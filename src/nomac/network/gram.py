@@ -1,0 +1,53 @@
+"""Sums of x x^T, of which only the lower triangle is computed, a panel of rows at a time."""
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nomac.network.matmul import product
+from nomac.network.precondition import Floats
+from nomac.network.threads import threads
+
+PANEL = 256
+# With these instructions, torch multiplies bytes four times as fast as fp32.
+_BYTES = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+_LEAST_WIDTH, _TOKENS = 512, 1024
+
+
+def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> None:
+    """Add (x - origin)^T (x - origin), for contiguous fp32 [tokens, width]."""
+    starts = range(0, len(gram), PANEL)
+    if not (_BYTES and x.is_cpu and len(gram) >= _LEAST_WIDTH):
+        channels = torch.sub(x.T, origin[:, None], out=x.new_empty(x.T.shape))
+        for start in starts:
+            gram[start : start + PANEL, : start + PANEL] += product(
+                channels[start : start + PANEL], channels[: start + PANEL]
+            )
+        return
+    # Each channel is rounded to a byte. Of 1024 values the largest is at most 32 times their RMS, so that adds at
+    # most 0.5 % to the channel's power, and usually 0.05 %. The solvers damp by 1 %.
+    for part in x.split(_TOKENS):
+        steps = torch.maximum(part.amax(0) - origin, origin - part.amin(0)).div_(127).clamp_(min=1e-30).numpy()
+        rounded = torch.empty(part.shape, dtype=torch.int8)
+        threads()
+        _round(part.numpy(), origin.numpy(), 1 / steps, rounded.numpy())
+        for start in starts:
+            sums = torch._int_mm(rounded[:, start : start + PANEL].T, rounded[:, : start + PANEL])
+            _add_scaled(sums.numpy(), steps, start, gram.numpy())
+
+
+@numba.njit(cache=True, parallel=True)
+def _round(x: Floats, origin: Floats, inverse: Floats, out: NDArray[np.int8]) -> None:
+    for token in numba.prange(len(x)):
+        for channel in range(x.shape[1]):
+            out[token, channel] = np.int32(np.rint((x[token, channel] - origin[channel]) * inverse[channel]))
+
+
+@numba.njit(cache=True, parallel=True)
+def _add_scaled(sums: NDArray[np.int32], steps: Floats, start: int, gram: Floats) -> None:
+    for row in numba.prange(len(sums)):
+        target, step = gram[start + row], steps[start + row]
+        for column in range(sums.shape[1]):
+            target[column] += np.float32(sums[row, column]) * step * steps[column]
