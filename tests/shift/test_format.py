@@ -82,7 +82,7 @@ def test_kernel_is_exact_at_the_extremes_of_the_widest_row(lattice, act_bits):
     scales = np.full((1, blocks // 4, 2), format.scale_limit, np.int8)
     packed = pack(Pairs(zeros, zeros, zeros.astype(bool), zeros[..., 0]), format)
     matrix = PackedMatrix(format, 32 * blocks, packed, scales, np.ones(1, np.float32))
-    x = np.array([[1], [-1]]) * np.full(32 * blocks, activation_limit(act_bits))
+    x = np.array([[1], [-1]] * 3) * np.full(32 * blocks, activation_limit(act_bits))
     assert np.array_equal(cpu.accumulate(x, matrix, act_bits), x @ matrix.integers().T)
 
 
@@ -120,7 +120,7 @@ def test_neon_code_is_generated(features, instruction):
     for name, loop, count in (
         ("decode", lambda v, *arguments: loops.decode_row(v, loops.by_codes, *arguments), 9),
         ("row", lambda v, *arguments: loops.multiply_row(v, loops.by_codes, *arguments), 11),
-        ("tile", lambda v, *arguments: loops.multiply_tile(v, v.TOKENS, *arguments), 6),
+        ("tile", lambda v, *arguments: loops.multiply_tile(v, v.TOKENS, *arguments), 8),
     ):
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [vector.i64] * count), name)
         builder = ir.IRBuilder(function.append_basic_block())

@@ -155,7 +155,7 @@ class AnalogLayer(MatrixLayer):
 
     def multiply(self, vectors: Tensor) -> Tensor:
         x = self.conditioned(vectors)
-        self.draw += 1
+        vars(self)["draw"] += 1  # Module's own setattr takes as long as a small tile.
         if torch.is_grad_enabled() and x.shape[1] and self.chip is None:
             ranges = (self.input_range, self.adc_range, self.column_top)
             if any(t is not None and t.requires_grad for t in (x, *ranges)):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from nomac.errors import NomacError
 from nomac.network.device import choose_device
+from nomac.network.patches import copy_out
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -56,7 +57,7 @@ class Geometry:
             x = x.unfold(channel + 1 + axis, (size - 1) * gap + 1, stride)[..., ::gap]
         x = x.movedim(channel, -axes - 1)  # [batch, *positions, channels, *window]
         shape = x.shape[: -axes - 1]
-        return x.reshape(-1, self.groups, self.width).transpose(0, 1), shape
+        return copy_out(x, len(shape)).reshape(-1, self.groups, self.width).transpose(0, 1), shape
 
     def unfold_output(self, y: Tensor) -> Tensor:
         """The inverse of `fold`."""

@@ -180,6 +180,23 @@ def store(context: Any, array: Any, row: Any, start: Any, value: Any) -> Any:
     return types.void(array, row, start, value), generate
 
 
+@intrinsic
+def prefetch(context: Any, array: Any, row: Any, start: Any) -> Any:
+    """Ask for what `load` would read, even past the array's end. Processors do not foresee masked loads."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, word = (
+            builder.bitcast(_access(context, builder, signature, values)[0], cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(0, LANES * array.dtype.bitwidth // 8, 64):
+            builder.call(fetch, [builder.gep(address, [word(line)]), word(0), word(2), word(1)])
+
+    return types.void(array, row, start), generate
+
+
 def as_array(tensor: Tensor) -> NDArray:
     """The same memory, for `load` and `store`. NumPy has no bf16."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

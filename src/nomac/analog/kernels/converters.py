@@ -11,7 +11,21 @@ from numpy.typing import NDArray
 
 from nomac.analog.noise import normal
 from nomac.network.precondition import Floats
-from nomac.network.simd import LANES, Lanes, counting, full, load, magnitude, rint, sqrt, store, to_float, total, where
+from nomac.network.simd import (
+    LANES,
+    Lanes,
+    counting,
+    full,
+    load,
+    magnitude,
+    prefetch,
+    rint,
+    sqrt,
+    store,
+    to_float,
+    total,
+    where,
+)
 
 _BAND = 16  # tokens whose gradients are summed by one task
 
@@ -37,6 +51,7 @@ def drive(x: Floats, tiles: NDArray, index: int, u: NDArray, extra: NDArray) -> 
 def _drive_token(token: int, x: Floats, tile: Any, u: NDArray, extra: NDArray) -> None:
     tokens, inputs, start, inverse, levels = len(u), x[tile.group], tile.first_input, 1 / tile.alpha, tile.levels
     for row in range(0, u.shape[1], LANES):
+        prefetch(inputs, token + 1, start + row)
         value = _dac(load(inputs, token, start + row) * inverse, levels)
         store(u, token, row, value)
         if len(extra):
@@ -77,6 +92,8 @@ def _read_token(
     variance = output_variance + rounding_variance
     inverse_spread = 1 / np.sqrt(variance + 1e-30)
     for column in range(0, sums.shape[1], LANES):
+        prefetch(sums, token + 1, column)
+        prefetch(out, token + 1, start + column)
         z, drop, reading, share = load(sums, token, column), full(0), full(0), full(0)
         if droop:
             a = droop * load(loads, tokens + token, column)
@@ -133,6 +150,7 @@ def _add_up(driven: Floats, tiles: NDArray, weights: Floats, sums: Floats, start
             for token in range(tokens):
                 z, power, current, far = full(0), full(0), full(0), full(0)
                 for row in range(0, rows, LANES):
+                    prefetch(w, column + 4, row)
                     cell = load(w, column, row)
                     z += cell * load(u, token, row)
                     if not plain:
@@ -177,6 +195,8 @@ def _read_band(
     for token in range(first, min(tokens, first + _BAND)):
         for column in range(0, width, LANES):
             scaled = load(gradient, token, start + column) * (load(columns, 2, column) * alpha)
+            prefetch(gradient, token + 1, start + column)
+            prefetch(slopes, token + 1, column)
             passes = magnitude(load(slopes, token, column)) < 0.9 * bound
             store(out, token, column, where(passes, scaled * load(columns, 0, column), 0))
             for kind in range(len(totals)):
@@ -198,6 +218,8 @@ def _drive_token_gradient(token: int, x: Floats, tile: Any, gradient: NDArray, x
     start, inverse, levels = tile.first_input, 1 / tile.alpha, tile.levels
     inputs, out, term = x[tile.group], x_gradient[tile.group], full(0)
     for row in range(0, gradient.shape[1], LANES):
+        prefetch(inputs, token + 1, start + row)
+        prefetch(out, token + 1, start + row)
         scaled, own = load(inputs, token, start + row) * inverse, load(gradient, token, row)
         clipped = magnitude(scaled) > (1 if levels else np.inf)
         term += own * (_dac(scaled, levels) - where(clipped, 0, scaled))

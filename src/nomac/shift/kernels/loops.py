@@ -110,12 +110,13 @@ def _decode(v: Portable, decoder: Decoder, row: Row, use: Callable[[int, Value, 
 def multiply_tile(v: Portable, tokens: int, *arguments: Value) -> None:
     """Write the products of `tokens` rows of x with ROWS decoded rows, as int32 rows `out_step` bytes apart.
 
-    `x_sums` holds the sum of each row of x, to take the weights' offset out again.
+    Only the lanes from `start` to `end` count, and a later span adds to what the first wrote. `x_sums` holds the sum
+    of each whole row of x, to take the weights' offset out again.
     """
-    weights, x, x_sums, width, out, out_step = arguments
+    weights, x, x_sums, width, start, end, out, out_step = arguments
     b = v.b
     cells = [cgutils.alloca_once_value(b, v.sums(None)) for _ in range(tokens * ROWS)]
-    with cgutils.for_range_slice(b, i64(0), width, i64(v.BYTES)) as (lane, _):
+    with cgutils.for_range_slice(b, start, end, i64(v.BYTES)) as (lane, _):
         rows, inputs = (
             [v.load(b.add(b.add(base, lane), b.mul(width, i64(k))), v.bytes) for k in range(count)]
             for base, count in ((weights, ROWS), (x, tokens))
@@ -130,4 +131,8 @@ def multiply_tile(v: Portable, tokens: int, *arguments: Value) -> None:
     for token in range(tokens):
         excess = b.mul(v.load(b.add(x_sums, i64(4 * token)), i32), i32(v.OFFSET))
         row = v.pick(totals, range(token * ROWS, (token + 1) * ROWS))
-        v.store(b.add(out, b.mul(out_step, i64(token))), b.sub(row, v.splat(excess, row.type)))
+        target = b.add(out, b.mul(out_step, i64(token)))
+        before = b.select(
+            b.icmp_signed("==", start, i64(0)), v.splat(b.neg(excess), row.type), v.load(target, row.type)
+        )
+        v.store(target, b.add(before, row))

@@ -25,6 +25,7 @@ WEIGHT_BASE, X_BASE = 127, 256
 _TOKENS = PATH.TOKENS
 _PANEL_ROWS = 64
 _PANEL_TOKENS = 1024
+_SPAN = 4096  # lanes of a tile's tokens that stay in the first-level cache
 _WORTH_THREADS = 1 << 17  # weights times tokens
 
 
@@ -209,7 +210,7 @@ def _multiply_part(
         row, end = group * rows + task % across * _PANEL_ROWS, min(tokens, start + _PANEL_TOKENS)
         count = min(_PANEL_ROWS, (group + 1) * rows - row)
         # With one tile's worth of tokens, each row is used once, and a few slots of the panel will do.
-        slots = _PANEL_ROWS if (end - start) * x_digits > _TOKENS else ROWS
+        slots, span = (_PANEL_ROWS, _SPAN) if (end - start) * x_digits > _TOKENS else (ROWS, width)
         for token in range(start, end, _TOKENS // x_digits):
             height, first = min(_TOKENS, (end - token) * x_digits), (group * tokens + token) * x_digits
             inputs = (_address(x) + first * width, _address(x_sums) + 4 * first)
@@ -218,12 +219,14 @@ def _multiply_part(
                 for k in range(count if fused else 0):
                     arguments = _row(plan, digit, row + k) + inputs + (target + 4 * k,)
                     _multiply_words(arguments) if plan.by_words else _multiply_codes(arguments)
-                for offset in range(0, 0 if fused else count, ROWS):
-                    tile = _address(panel) + (digit * slots + (offset & (slots - 1))) * width
-                    for k in range(min(ROWS, count - offset) if token == start else 0):
-                        source = _row(plan, digit, row + offset + k) + (tile + k * width,)  # noqa: RUF005
-                        _decode_words(source) if plan.by_words else _decode_codes(source)
-                    _tile(tile, inputs[0], inputs[1], width, target + 4 * offset, height)
+                for lane in range(0, 0 if fused else width, span):
+                    lanes = (width, lane, min(width, lane + span))
+                    for offset in range(0, count, ROWS):
+                        tile = _address(panel) + (digit * slots + (offset & (slots - 1))) * width
+                        for k in range(min(ROWS, count - offset) if token == start and not lane else 0):
+                            source = _row(plan, digit, row + offset + k) + (tile + k * width,)  # noqa: RUF005
+                            _decode_words(source) if plan.by_words else _decode_codes(source)
+                        _tile(tile, inputs[0], inputs[1], lanes, target + 4 * offset, height)
             for k in range(height // x_digits):
                 step = x_steps[group, token + k]
                 _scale(sums, k * x_digits, x_digits, step, steps, bias, out, token + k, row, count)
@@ -246,13 +249,13 @@ def _aligned(size: int) -> NDArray[np.int8]:
 
 
 @numba.njit(cache=True, inline="always")
-def _tile(weights: int, x: int, x_sums: int, width: int, out: int, height: int) -> None:
-    step = 4 * _PANEL_ROWS
+def _tile(weights: int, x: int, x_sums: int, lanes: tuple[int, int, int], out: int, height: int) -> None:
+    (width, start, end), step = lanes, 4 * _PANEL_ROWS
     if height == _TOKENS:
-        _tall_tile((weights, x, x_sums, width, out, step))
+        _tall_tile((weights, x, x_sums, width, start, end, out, step))
     else:
         for k in range(height):
-            _flat_tile((weights, x + k * width, x_sums + 4 * k, width, out + k * step, step))
+            _flat_tile((weights, x + k * width, x_sums + 4 * k, width, start, end, out + k * step, step))
 
 
 @numba.njit(cache=True, inline="always")
