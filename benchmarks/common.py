@@ -14,6 +14,7 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers import initialization
 
 from nomac.network.metrics import main_output
 
@@ -23,6 +24,7 @@ GPT2 = "openai-community/gpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 VIT = "google/vit-base-patch16-224"
 RESNET = "microsoft/resnet-50"
+NOMAC = (sys.executable, "-m", "nomac")
 PEERS = Path(__file__).parent / "peers"
 
 
@@ -105,7 +107,7 @@ def random_llama(folder, **shape):
     """Save a Llama with random bf16 weights, by default of 7B's shape, and a tokenizer that makes each byte a token."""
     if (folder / "tokenizer_config.json").exists():
         return folder
-    with transformers.initialization.no_init_weights():
+    with initialization.no_init_weights():
         model = transformers.LlamaForCausalLM._from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16)
     torch.manual_seed(0)
     for parameter in model.parameters():

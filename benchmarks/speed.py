@@ -16,7 +16,19 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import PEERS, SMOLLM, SMOLLM_360, Results, duration, parser, peak_megabytes, process, random_llama, start
+from common import (
+    NOMAC,
+    PEERS,
+    SMOLLM,
+    SMOLLM_360,
+    Results,
+    duration,
+    parser,
+    peak_megabytes,
+    process,
+    random_llama,
+    start,
+)
 from peers import aihwkit_model
 from safetensors.torch import save_file
 from torch import nn
@@ -26,7 +38,6 @@ from nomac.analog import load_hardware
 from nomac.network import readers
 from nomac.network.pretrained import load_pretrained
 
-NOMAC = (sys.executable, "-m", "nomac")
 UNCACHED_BYTES = 2**28  # of weights to go through before one is used again
 TOKENS = 64
 # Llama 3.2 1B's shape, which has 1.24 billion weights.

@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from nomac.errors import NomacError
     from nomac.evaluation import evaluate
     from nomac.exports import export
+    from nomac.network.decoding import compile_decoding
     from nomac.shift.convert import quantize
 
-__all__ = ["NomacError", "calibrate", "configure", "evaluate", "export", "load", "quantize", "save"]
+__all__ = ["NomacError", "calibrate", "compile_decoding", "configure", "evaluate", "export", "load", "quantize", "save"]
 
 # Imported on first use, so that `nomac --help` does not wait for torch.
 _HOMES = {
     "NomacError": "errors",
     "calibrate": "analog.convert",
+    "compile_decoding": "network.decoding",
     "configure": "analog.convert",
     "evaluate": "evaluation",
     "export": "exports",

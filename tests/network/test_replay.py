@@ -1,13 +1,16 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import nomac
+from nomac.network.attention import RoughAttention
 from nomac.network.batches import batches_of
 from nomac.network.matrix import Geometry, is_matrix
 from nomac.network.metrics import main_output
@@ -75,6 +78,29 @@ def test_running_statistics_equal_those_of_all_the_data():
     rows = [whole[:, 0].float().tolist().index(value) for value in sample.vectors[0, :, 0].tolist()]
     assert len(rows) == 100
     assert {row // 64 for row in rows} == set(range(8))
+
+
+def test_a_wide_gram_matrix_is_well_within_the_solvers_damping_despite_outliers():
+    data = tiny.vectors(600, 3, size=1500)
+    data[0][7, ::50] *= 3000
+    moments, whole = Moments(600, gram=True), torch.cat(data).double()
+    for x in data:
+        moments(x[None])
+    moments.merge()
+    exact = whole.T.cov(correction=0)
+    sizes = exact.diagonal().sqrt()
+    assert ((moments.covariance - exact) / sizes / sizes[:, None]).abs().max() < 0.004
+
+
+@pytest.mark.parametrize("length", [129, 300])
+def test_rough_attention_is_torchs_within_bf16s_rounding(length):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(2, heads, length, 16).bfloat16() for heads in (6, 2, 2))
+    attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True, scale=0.3)
+    with RoughAttention():
+        found = attend(query, key, value)
+    wanted = attend(query.float(), key.float(), value.float())
+    assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 
 @pytest.mark.parametrize(("inputs", "width"), [(64, 64), (100, 128), (576, 576), (5, 6)])

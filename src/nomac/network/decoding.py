@@ -30,8 +30,7 @@ def compile_decoding(model: Any) -> None:
     @functools.wraps(plain)
     def forward(*args: Any, **kwargs: Any) -> Any:
         tokens = kwargs.get("input_ids")
-        one_step = tokens is not None and tokens.shape[1] == 1 and kwargs.get("past_key_values") is not None
-        return (compiled if one_step else plain)(*args, **kwargs)
+        return (compiled if tokens is not None and tokens.shape[1] == 1 else plain)(*args, **kwargs)
 
     model.forward = forward
 

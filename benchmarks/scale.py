@@ -1,0 +1,169 @@
+"""Large models, interruptions, ranks, and how each command grows with its input. Run it on an idle machine.
+
+python benchmarks/scale.py DATA
+
+Every figure is of a whole command. It writes about 10 GB of random models.
+"""
+
+import filecmp
+import json
+import random
+import shutil
+import sys
+import time
+from functools import partial
+
+from common import NOMAC, RESNET, SMOLLM, Results, duration, finish, parser, process, random_llama, start
+
+TWO_RANKS = (
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+)
+SMALL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "vocab_size": 4096}
+
+
+def llama(blocks, **shape):
+    return random_llama(
+        arguments.out / f"llama-{shape.get('hidden_size', '7b')}-{blocks}", num_hidden_layers=blocks, **shape
+    )
+
+
+def converting(verb, model, *flags, to="converted", launcher=NOMAC):
+    return (*launcher, verb, model, "-o", arguments.out / to, "--data", arguments.data / "wikitext2/valid.txt", *flags)
+
+
+def seven_billion(verb, blocks, *flags):
+    seconds, megabytes = process(*converting(verb, llama(blocks), *flags))
+    return {"seconds": seconds, "megabytes": megabytes}
+
+
+def killed(trials=4):
+    """Each trial kills the command twice, at random moments, and then lets it finish."""
+    command, moments = partial(converting, "quantize", SMOLLM, "--samples=8"), random.Random(0)
+    whole, same, kept = process(*command(to="unbroken"))[0], 0, []
+    for _ in range(trials):
+        shutil.rmtree(arguments.out / "resumed", ignore_errors=True)
+        for _ in range(2):
+            child = start(*command(to="resumed"))
+            time.sleep(moments.uniform(0.3, 0.7) * whole)
+            child.kill()
+            child.wait()
+            kept.append(len(list((arguments.out / ".resumed.partial").glob("*.safetensors"))))
+        finish(start(*command(to="resumed")))
+        names = {file.name for folder in ("unbroken", "resumed") for file in (arguments.out / folder).iterdir()}
+        same += len(filecmp.cmpfiles(arguments.out / "unbroken", arguments.out / "resumed", names, False)[0]) == len(
+            names
+        )
+    return {"trials": trials, "same": same, "kept": kept}
+
+
+def ranks(model):
+    row = {}
+    for name, launcher in (("one", NOMAC), ("two", (*TWO_RANKS, "-m", "nomac"))):
+        row[name] = process(*converting("quantize", model(), launcher=launcher), threads=1)[0]
+        row[f"kl_{name}"] = json.loads((arguments.out / "converted/nomac.json").read_text())["record"]["totals"]["fit"][
+            "kl"
+        ]
+    return row
+
+
+def growth(command, small):
+    """`command` makes a command line from a size."""
+    lines = [command(size) for size in (small, 10 * small)]
+    return {"size": small, "runs": [process(*line) for line in lines]}
+
+
+def converted(verb, blocks):
+    folder = arguments.out / f"{verb}-{blocks}"
+    if not folder.exists():
+        flags = ["--samples=1", *["--method=quantile"] * (verb == "calibrate")]
+        process(*converting(verb, llama(blocks, **SMALL), *flags, to=folder.name))
+    return folder
+
+
+def tiled(tiles):
+    """Hardware that cuts two small blocks into about so many tiles."""
+    side = {75: 512, 750: 112}[tiles]
+    (file := arguments.out / f"tiles-{side}.toml").write_text(f"[tile]\nrows = {side}\ncolumns = {side}\n")
+    return file
+
+
+def exporting(verb, form, blocks):
+    shutil.rmtree(target := arguments.out / f"export-{form}-{blocks}", ignore_errors=True)
+    return (*NOMAC, "export", converted(verb, blocks), "--to", form, "-o", target)
+
+
+def growing_commands():
+    def small(verb, blocks, *flags):
+        return converting(verb, llama(blocks, **SMALL), *flags)
+
+    def images(verb, count, *flags):
+        return (*converting(verb, RESNET, *flags), "--samples", count, "--data", arguments.data / "imagenet_calib")
+
+    def evaluating(verb, windows):
+        return (
+            *NOMAC,
+            "eval",
+            converted(verb, 2),
+            "--samples",
+            windows,
+            "--data",
+            arguments.data / "wikitext2/test.txt",
+        )
+
+    def generating(verb, tokens):
+        return (*NOMAC, "generate", converted(verb, 2), "a", "--max-tokens", tokens, "--temperature=1")
+
+    def reporting(verb, blocks):
+        return (*NOMAC, "report", converted(verb, blocks), "-o", arguments.out / "report.html", "--samples=2")
+
+    tuning = ("--samples=4", "--steps=10")
+    return {
+        "quantize, windows": (lambda n: small("quantize", 2, "--samples", n), 32),
+        "quantize, blocks": (lambda n: small("quantize", n), 2),
+        "quantize, images": (partial(images, "quantize"), 12),
+        "calibrate, windows": (lambda n: small("calibrate", 2, "--steps=10", "--samples", n), 32),
+        "calibrate, blocks": (lambda n: small("calibrate", n, *tuning), 2),
+        "calibrate, tiles": (lambda n: small("calibrate", 2, *tuning, "--hardware", tiled(n)), 75),
+        "calibrate, images": (lambda n: images("calibrate", n, "--method=quantile"), 12),
+        "eval of shift, windows": (partial(evaluating, "quantize"), 16),
+        "eval of analog, windows": (partial(evaluating, "calibrate"), 4),
+        "generate from shift, tokens": (partial(generating, "quantize"), 100),
+        "generate from analog, tokens": (partial(generating, "calibrate"), 100),
+        "report on shift, blocks": (partial(reporting, "quantize"), 2),
+        "report on analog, blocks": (partial(reporting, "calibrate"), 2),
+        "export to transformers, blocks": (partial(exporting, "quantize", "transformers"), 2),
+        "export to registers, blocks": (partial(exporting, "calibrate", "registers"), 2),
+    }
+
+
+def both(row, index, style):
+    return " and ".join(style(run[index]) for run in row["runs"])
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__).parse_args()
+    results = Results("scale", arguments)
+    for blocks in (2, 4):
+        results.measure(f"7B's shape/quantize, {blocks} blocks", partial(seven_billion, "quantize", blocks))
+    for label, flags in (("quantile", ["--method=quantile"]), ("tune, 1 step", ["--steps=1"])):
+        for blocks in (2, 4):
+            job = partial(seven_billion, "calibrate", blocks, "--samples=2", "--seq-len=256", *flags)
+            results.measure(f"7B's shape/{label}, {blocks} blocks", job)
+    results.measure("Killed/SmolLM2-135M", killed)
+    results.measure("Ranks/7B's shape, 4 blocks", partial(ranks, partial(llama, 4)))
+    results.measure("Ranks/SmolLM2-135M", partial(ranks, lambda: SMOLLM))
+    for name, (command, size) in growing_commands().items():
+        results.measure(f"Growth/{name}", partial(growth, command, size))
+
+    results.table("7B's shape/", {"Seconds": "{seconds:.0f}", "Peak MB": "{megabytes:.0f}"})
+    results.table("Killed/", {"Trials": "{trials}", "Identical": "{same}", "Blocks kept at each kill": "{kept}"})
+    speedup = {"Gain": lambda row: f"{row['one'] / row['two']:.2f}", "KL": "{kl_one:.4f} and {kl_two:.4f}"}
+    results.table("Ranks/", {"One thread, s": "{one:.0f}", "Two ranks, s": "{two:.0f}"} | speedup)
+    columns = {"Sizes": lambda row: f"{row['size']} and {10 * row['size']}"}
+    columns["Time"] = partial(both, index=0, style=duration)
+    results.table("Growth/", columns | {"Peak MB": partial(both, index=1, style="{:.0f}".format)})
