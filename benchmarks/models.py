@@ -4,13 +4,11 @@ python benchmarks/models.py DATA
 """
 
 import runpy
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import torch
-from common import DISTILBERT, GPT2, RESNET, SMOLLM, VIT, Results, parser
+from common import DISTILBERT, GPT2, NOMAC, RESNET, SMOLLM, VIT, Results, parser, process
 from torch import nn
 
 import nomac
@@ -28,17 +26,17 @@ WIKITEXT, SST2, IMAGES = (
 )
 # Each model's data and how many samples of it. The first six go through the command line.
 FROM_FILES = {
-    SMOLLM: (WIKITEXT, 8),
-    GPT2: (WIKITEXT, 8),
-    "google-bert/bert-base-uncased": (SST2, 64),
-    DISTILBERT: (SST2, 64),
-    VIT: (IMAGES, 4),
+    SMOLLM: (WIKITEXT, 32),
+    GPT2: (WIKITEXT, 32),
+    "google-bert/bert-base-uncased": (SST2, 128),
+    DISTILBERT: (SST2, 128),
+    VIT: (IMAGES, 8),
     RESNET: (IMAGES, 8),
-    "facebook/dinov2-small": (IMAGES, 8),
-    "sentence-transformers/all-MiniLM-L6-v2": (SST2, 64),
+    "facebook/dinov2-small": (IMAGES, 32),
+    "sentence-transformers/all-MiniLM-L6-v2": (SST2, 128),
 }
 LENGTH = 128
-OPTIONS = {"quantize": {}, "calibrate": {"method": "quantile"}}
+OPTIONS = {"quantize": {}, "calibrate": {"precondition": True, "steps": 10}}
 
 
 def from_files(name):
@@ -47,7 +45,7 @@ def from_files(name):
     return (
         model,
         list(read(arguments.data / paths[0], samples=samples)),
-        list(read(arguments.data / paths[1], samples=samples // 2)),
+        list(read(arguments.data / paths[1], samples=samples // 4)),
     )
 
 
@@ -98,17 +96,7 @@ def measure(name, build):
         if name in list(FROM_FILES)[:6]:
             paths, samples = FROM_FILES[name]
             flags = {"data": arguments.data / paths[0], "samples": samples, "seq-len": LENGTH, **options}
-            command = [
-                sys.executable,
-                "-m",
-                "nomac",
-                verb,
-                name,
-                "-o",
-                folder,
-                *(f"--{k}={v}" for k, v in flags.items()),
-            ]
-            subprocess.run(command, check=True, capture_output=True)
+            process(*NOMAC, verb, name, "-o", folder, *(f"--{k}={v}".removesuffix("=True") for k, v in flags.items()))
             model = nomac.load(folder)
         else:
             model = getattr(nomac, verb)(original, seen, **options)
