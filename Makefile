@@ -15,7 +15,7 @@ test: .venv/.developing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 tests/gpu
 
 .venv/.installed: pyproject.toml requirements/pins.txt

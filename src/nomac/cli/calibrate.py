@@ -2,7 +2,8 @@ from typing import Annotated, Any
 
 import typer
 
-from nomac.cli.options import Data, Json, Model, Output, convert, with_settings
+from nomac.cli.convert import convert
+from nomac.cli.options import Data, Json, Model, Output, with_settings
 from nomac.settings import AnalogSettings
 
 Hardware = Annotated[str, typer.Option(help="standard, ideal, gaussian, hermes, reram-wan, reram-cmo, or a TOML file.")]

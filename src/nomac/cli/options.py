@@ -3,14 +3,12 @@
 import inspect
 import json
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional, get_args, get_origin
 
 import typer
 
-from nomac.errors import NomacError
 from nomac.settings import DEVICE_HELP, Settings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
@@ -65,28 +63,3 @@ def speaks() -> bool:
 def show(result: Any, text: str, as_json: bool) -> None:
     if speaks():
         print(json.dumps(result, indent=1) if as_json else text)
-
-
-def convert(verb: str, output: Path, as_json: bool, *args: Any, **options: Any) -> None:
-    """Run `quantize` or `calibrate`, save the model and print its summary."""
-    import nomac
-    from nomac.checkpoint import check_output
-    from nomac.network.device import choose_device
-    from nomac.network.ranks import ALONE, join
-    from nomac.record import record_of
-    from nomac.summary import describe
-
-    check_output(output)
-    own_folder = output.resolve().with_name(f".{output.resolve().name}.partial")
-    work_dir = options.pop("work_dir") or own_folder
-    if work_dir.resolve().is_relative_to(output.resolve()):
-        raise NomacError(f"--work-dir must lie outside {output}, which is replaced at the end.")
-    model = getattr(nomac, verb)(*args, **options, work_dir=work_dir, distributed=under_torchrun())
-    if speaks():
-        nomac.save(model, output)
-    ranks = join(choose_device(options["device"], distributed=True)) if under_torchrun() else ALONE
-    ranks.any(False)  # Until the checkpoint is saved, the finished blocks are all there is.
-    if ranks.leads_machine:
-        shutil.rmtree(own_folder, ignore_errors=True)
-    record = record_of(model)
-    show(record.model_dump(mode="json"), f"{describe(record)}\nSaved to {output}.", as_json)

@@ -1,6 +1,7 @@
 from typing import Any
 
-from nomac.cli.options import Data, Json, Model, Output, convert, with_settings
+from nomac.cli.convert import convert
+from nomac.cli.options import Data, Json, Model, Output, with_settings
 from nomac.settings import ShiftSettings
 
 

@@ -32,7 +32,7 @@ Data = Iterable[Any] | str | os.PathLike[str] | None
 # With `samples` unset, a loader over a whole training set is read only this far.
 MOST_BATCHES = 256
 _OPENING_EVERY = 16  # tokens of the text
-_ROWS = 64  # of logits to widen at once, which would otherwise take more memory than a small model
+_WIDENED = 2**21  # outputs to take to fp32 at once: all of a batch's logits would outweigh a small model
 _SAMPLED_TEXTS, _SAMPLED_LENGTH = 128, 128
 
 
@@ -77,13 +77,13 @@ class Job:
         for batch in spread(regroup(self.batches, 512), 1) if self.batches else ():
             output, reference = batch.run(self.model), batch.run(self.original)
             own, exact = (metrics.positions(each, batch, None) for each in (output, reference))
-            sums = own.new_zeros(3, dtype=torch.float32)
-            for a, b in zip(own.split(_ROWS), exact.split(_ROWS), strict=True):
+            sums, rows = own.new_zeros(3, dtype=torch.float32), max(1, _WIDENED // own.shape[1])
+            for a, b in zip(own.split(rows), exact.split(rows), strict=True):
                 a, b = a.float(), b.float()
                 sums += torch.stack([(a - b).square().sum(), b.square().sum(), metrics.kl(a, b, Batch()) * len(a)])
-            figures = {"l2": (sums[0] / sums[1]).sqrt()} | (
-                {"kl": sums[2] / len(own)} if metrics.has_logits(output) else {}
-            )
+            figures = {"l2": (sums[0] / sums[1]).sqrt()}
+            if metrics.has_logits(reference):
+                figures["kl"] = sums[2] / len(own)
             self.record.totals["fit"] = {key: value.item() for key, value in figures.items() if value.isfinite()}
 
     def finish(self) -> nn.Module:

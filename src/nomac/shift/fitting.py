@@ -1,13 +1,9 @@
 """From float layers that read the same tensor, and their inputs' statistics, to shift layers."""
 
 import math
-from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nomac.network.job import Job
@@ -16,9 +12,10 @@ from nomac.network.precondition import Preconditioner, balanced_scale
 from nomac.network.statistics import Magnitudes, Moments
 from nomac.settings import ShiftSettings
 from nomac.shift import orp
-from nomac.shift.format import GROUP, Format, PackedMatrix, activation_limit, padded_width
+from nomac.shift.format import Format, PackedMatrix, activation_limit, padded_width
 from nomac.shift.joint import Solver
 from nomac.shift.layer import ShiftLayer
+from nomac.shift.rows import Rows
 
 _LATTICES = {
     "orp": ("pot2", "pot3", "pot4"),
@@ -27,7 +24,6 @@ _LATTICES = {
 }
 # The share of a token's largest value that its integers span, for Gaussian values, by activation bits.
 _CLIPS = {4: 0.8, 6: 0.97}
-_CACHED, _SOLVED = 2**20, 2**25  # weights to take at once: for one pass over them, and for a solver
 _TO_TRUST_A_MEAN = 32  # vectors
 _PEAK = 3.3  # the largest of some hundreds of Gaussian values, in standard deviations
 
@@ -41,14 +37,13 @@ class Fitting:
 
     def __init__(self, job: Job, names: list[str], moments: Moments, settings: ShiftSettings) -> None:
         self.sources, self.settings = [job.original.get_submodule(name) for name in names], settings
-        self._device, self._ranks = job.pager.device, job.ranks
+        self._ranks, self._rows = job.ranks, partial(Rows, device=job.pager.device, ranks=job.ranks)
         self.moments = moments if moments.count else None
         self.weights = [weight_of(source) for source in self.sources]
         self._coarse = settings.method == "joint" and settings.act_bits in _CLIPS
         self._magnitudes = Magnitudes()
-        self.preconditioner = self._precondition(
-            language=any(not t.is_floating_point() for b in job.batches[:1] for t in b.tensors)
-        )
+        language = any(not tensor.is_floating_point() for batch in job.batches[:1] for tensor in batch.tensors)
+        self.preconditioner = self._precondition(language)
 
     def __call__(self, vectors: Tensor) -> None:
         self._magnitudes(self.preconditioner(vectors))
@@ -80,10 +75,7 @@ class Fitting:
         if self.settings.method == "joint":
             hadamard, mean = self.settings.hadamard, moments.mean if moments and self._coarse else None
             # Each row has a step of its own, so each counts alike.
-            squares = (rows.square_() for rows in self._pieces(self.weights, _CACHED))
-            shares = (rows.div_(rows.mean(1, keepdim=True).clamp(min=1e-30)).sum(0) for rows in squares)
-            columns = self._ranks.sum(sum(shares, torch.zeros(inputs, device=self._device))).cpu()
-            columns /= sum(map(len, self.weights))
+            columns = self._rows(self.weights).column_shares()
             # Feedback already cancels much of the error on strong channels, so fine activations lean to the weights.
             on_inputs, on_weights = (0.25, 0.25) if self._coarse or not (moments and hadamard) else (0.17, 0.4)
             power, trust = (
@@ -99,49 +91,29 @@ class Fitting:
     ) -> list[PackedMatrix]:
         transform, moments, method = self.preconditioner, self.moments, self.settings.method
         gram = transform.gram(moments.covariance if centred else moments.gram) if moments and method != "geo" else None
-        solve: Callable[[Tensor, Format], PackedMatrix] = partial(orp.solve, gram=gram)
-        noise = 0.0
-        if moments and self._coarse:
-            power = (
-                (moments.variance * transform.terms()[1].square()).sum().item() * 2**transform.passes / transform.width
-            )
-            noise = (step**2 if step else power * relative_step**2) / 12
+        grouped = method != "joint" or not self.settings.hadamard
+        solver = None
         if method == "joint":
-            solve = Solver(
-                transform.width, gram, moments.count if moments else 0, noise, not self.settings.hadamard, self._ranks
-            ).solve
+            noise = 0.0
+            if moments and self._coarse:
+                power = (moments.variance * transform.terms()[1].square()).sum().item()
+                power *= 2**transform.passes / transform.width
+                noise = (step**2 if step else power * relative_step**2) / 12
+            solver = Solver(transform.width, gram, moments.count if moments else 0, noise, grouped, self._ranks)
+
+        def solve(format: Format, rows: Tensor) -> PackedMatrix:
+            weight = transform.weights(rows)
+            return solver.solve(weight, format) if solver else orp.solve(weight, format, gram)
+
         # Matrices of one format are solved as one.
         matrices: dict[int, PackedMatrix] = {}
         for format in dict.fromkeys(formats):
-            members = {index: self.weights[index] for index, each in enumerate(formats) if each == format}
-            parts = [solve(transform.weights(rows), format) for rows in self._pieces(list(members.values()), _SOLVED)]
-            whole = self._joined(parts, format)
-            matrices.update(zip(members, whole.split([len(weight) for weight in members.values()]), strict=True))
+            members = [index for index, each in enumerate(formats) if each == format]
+            solved = self._rows([self.weights[index] for index in members]).solved(
+                partial(solve, format), format, grouped
+            )
+            matrices.update(zip(members, solved, strict=True))
         return [matrices[index] for index in range(len(formats))]
-
-    def _pieces(self, weights: list[Tensor], elements: int) -> Iterator[Tensor]:
-        """This rank's share of the stacked rows, as fp32 copies on the device of about so many elements each."""
-        starts, width = list(accumulate(map(len, weights), initial=0)), weights[0].shape[1]
-        share = self._ranks.share(starts[-1])
-        for start in share[:: (size := max(1, elements // width))]:
-            end = min(start + size, share.stop)
-            parts = [weight[max(0, start - at) : max(0, end - at)] for weight, at in zip(weights, starts, strict=False)]
-            yield torch.cat(parts).to(self._device).float()
-
-    def _joined(self, parts: list[PackedMatrix], format: Format) -> PackedMatrix:
-        """All ranks' pieces as one matrix."""
-        width = self.preconditioner.width
-
-        def join(field: str, none: NDArray) -> NDArray:
-            own = np.concatenate([none, *(getattr(part, field) for part in parts)])
-            return self._ranks.concat(torch.from_numpy(own)).numpy()
-
-        shared = self.settings.method == "joint" and self.settings.hadamard
-        scales = join("scales", np.empty((0, 1 if shared else -(-width // GROUP), 2), np.int8))
-        packed = join("packed", np.empty((0, sum(format.sections(width))), np.uint8))
-        return PackedMatrix(
-            format, width, packed, scales[:1] if shared else scales, join("steps", np.empty(0, np.float32))
-        )
 
     def _bias(self, source: nn.Module, weight: Tensor, matrix: PackedMatrix, mean: Tensor | None) -> Tensor:
         """Puts back what centring takes from the output. Given the inputs' `mean`, makes that input exact."""

@@ -23,7 +23,7 @@ class Kernel:
         format, self._rows, self._width = matrix.format, len(matrix.packed), matrix.width
         arrays = (matrix.packed, matrix.scales, np.array(format.levels, np.int32), matrix.steps)
         self._weights = [*(torch.from_numpy(array).to(device) for array in arrays), bias.float().to(device)]
-        self._terms = torch.stack([inputs.mean, inputs.gain]).to(device)
+        self._terms = torch.stack([inputs.mean, inputs.gain]).float().to(device)
         self._rounding = torch.tensor([inputs.step, inputs.clip], dtype=torch.float64).to(device)
         self._inputs, self._passes, self._limit = len(inputs.gain), inputs.passes, inputs.limit
         self._layout = {
