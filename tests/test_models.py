@@ -211,6 +211,12 @@ def test_nan_and_infinity_are_errors_that_name_the_layer(convert):
         convert(tiny.mlp(), [torch.full((4, 48), torch.nan)])
 
 
+def test_tune_passes_gradients_through_a_float_layer_in_fp16():
+    original, data = tiny.mlp().half(), [x.half() for x in tiny.vectors()]
+    history = nomac.calibrate(original, data, steps=10, exclude="4").nomac.totals["history"]["tune"]
+    assert history[-1] < history[0]
+
+
 def test_a_converted_model_is_refused(convert):
     with pytest.raises(nomac.NomacError, match="already converted"):
         convert(convert(tiny.mlp(), tiny.vectors()), tiny.vectors())

@@ -92,6 +92,17 @@ def test_a_wide_gram_matrix_is_well_within_the_solvers_damping_despite_outliers(
     assert ((moments.covariance - exact) / sizes / sizes[:, None]).abs().max() < 0.004
 
 
+def test_the_covariance_of_few_sparse_wide_vectors_is_never_indefinite():
+    torch.manual_seed(0)
+    moments = Moments(1024, gram=True)
+    for tokens in (40, 200, 300):
+        x = F.gelu(torch.randn(tokens, 1024) - 3)
+        x[0] += 30 * torch.rand(1024)
+        moments(x[None])
+    moments.merge()
+    assert torch.linalg.eigvalsh(moments.covariance.double())[0] > -1e-3 * moments.covariance.diagonal().mean()
+
+
 @pytest.mark.parametrize("length", [129, 300])
 def test_rough_attention_is_torchs_within_bf16s_rounding(length):
     torch.manual_seed(0)

@@ -16,8 +16,11 @@ _BYTES = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
 _LEAST_WIDTH, _TOKENS = 512, 1024
 
 
-def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> None:
-    """Add (x - origin)^T (x - origin), for contiguous fp32 [tokens, width]."""
+def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> Tensor:
+    """Add d^T d with d = x - origin, for contiguous fp32 [tokens, width].
+
+    Returns the sum of the rows of d as it was rounded. With the exact mean, the covariance could come out indefinite.
+    """
     starts = range(0, len(gram), PANEL)
     if not (_BYTES and x.is_cpu and len(gram) >= _LEAST_WIDTH):
         channels = torch.sub(x.T, origin[:, None], out=x.new_empty(x.T.shape))
@@ -25,9 +28,10 @@ def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> None:
             gram[start : start + PANEL, : start + PANEL] += product(
                 channels[start : start + PANEL], channels[: start + PANEL]
             )
-        return
+        return channels.sum(1)
     # Each channel is rounded to a byte. Of 1024 values the largest is at most 32 times their RMS, so that adds at
     # most 0.5 % to the channel's power, and usually 0.05 %. The solvers damp by 1 %.
+    total = torch.zeros_like(origin)
     for part in x.split(_TOKENS):
         steps = torch.maximum(part.amax(0) - origin, origin - part.amin(0)).div_(127).clamp_(min=1e-30).numpy()
         rounded = torch.empty(part.shape, dtype=torch.int8)
@@ -36,6 +40,8 @@ def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> None:
         for start in starts:
             sums = torch._int_mm(rounded[:, start : start + PANEL].T, rounded[:, : start + PANEL])
             _add_scaled(sums.numpy(), steps, start, gram.numpy())
+        total += rounded.sum(0, dtype=torch.int32) * torch.from_numpy(steps)
+    return total
 
 
 @numba.njit(cache=True, parallel=True)

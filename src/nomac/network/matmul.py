@@ -19,6 +19,8 @@ ROUGH = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x W^T, outside autograd."""
+    if x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) and x.dtype != ROUGH:
+        return product(x.float(), weight.float()).to(x.dtype)  # Emulated, these are up to a hundred times slower.
     if _ONEDNN and x.dtype == torch.float32 and x.is_cpu and x.numel() * len(weight) >= _WORTH_ONEDNN:
         # oneDNN has fast code only for dense weights, as they are or transposed.
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
@@ -32,8 +34,6 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
-        if x.dtype in (torch.float16, torch.bfloat16) and x.dtype != ROUGH:
-            return product(x.float(), weight.float()).to(x.dtype)
         return product(x, weight)
 
     @staticmethod

@@ -55,7 +55,7 @@ class Moments:
     def __init__(self, width: int, gram: bool = False, device: torch.device | None = None) -> None:
         self.count = 0
         self._sums = torch.zeros(3, width, dtype=torch.float64, device=device)
-        self._origin = torch.zeros(width, device=device)
+        self._origin, self._offsets = torch.zeros(2, width, device=device)
         self._gram = torch.zeros(width, width, device=device) if gram else None
 
     def __call__(self, vectors: Tensor) -> None:
@@ -70,7 +70,7 @@ class Moments:
             self._sums[:2] += torch.stack([wide.sum(0), wide.square().sum(0)])
             self._sums[2].clamp_(min=wide.abs().amax(0))
         if self._gram is not None:
-            add_products(self._gram, x, self._origin)
+            self._offsets += add_products(self._gram, x, self._origin)
 
     def merge(self, ranks: Ranks = ALONE) -> None:
         """Join the ranks' sums, and turn the products into the covariance."""
@@ -81,7 +81,7 @@ class Moments:
         if self._gram is not None and self.count:
             # From products about this rank's origin, to those about its own mean, to those about the mean of all.
             mean = total / max(count, 1)
-            shifts = torch.stack([mean - self._origin, mean - self._sums[0] / self.count], 1).float()
+            shifts = torch.stack([self._offsets / max(count, 1), (mean - self._sums[0] / self.count).float()], 1)
             signed = shifts * shifts.new_tensor([-count, count])
             for start in range(0, len(mean), PANEL):
                 end = start + PANEL
