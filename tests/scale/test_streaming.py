@@ -101,6 +101,14 @@ def test_a_large_checkpoint_is_written_in_shards(convert, folders, text, tmp_pat
         nomac.load(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_preconditioned_model_from_mapped_weights_reloads_to_identical_outputs(name, tmp_path):
+    data = tiny.data_for(tiny.build(name))
+    model = nomac.calibrate(tiny.save(name, tmp_path / "source"), data, method="ema", precondition=True)
+    nomac.save(model, tmp_path / "out")
+    assert tiny.output(nomac.load(tmp_path / "out"), data[0]).equal(tiny.output(model, data[0]))
+
+
 def test_a_result_outlives_its_work_folder_and_the_original(convert, tmp_path):
     original, x = tiny.mlp(), tiny.vectors()
     model = convert(original, x, work_dir=tmp_path / "work", exclude="4")

@@ -133,7 +133,8 @@ class AnalogLayer(MatrixLayer):
         if device not in self._offsets:
             offset = torch.zeros(len(self.matrix)) if self.bias is None else self.bias
             if self.preconditioner and self.preconditioner.mean is not None:
-                offset = offset + self.matrix.float() @ self.preconditioner.mean.float()
+                # Not a matrix product, whose rounding would depend on where the matrix lies in memory.
+                offset = offset + (self.matrix.float().contiguous() * self.preconditioner.mean).sum(1)
             self._offsets[device] = offset.to(device)
         return self._offsets[device]
 
