@@ -61,10 +61,10 @@ def killed(trials=4):
     return {"trials": trials, "same": same, "kept": kept}
 
 
-def ranks(model):
+def ranks(model, *flags):
     row = {}
     for name, launcher in (("one", NOMAC), ("two", (*TWO_RANKS, "-m", "nomac"))):
-        row[name] = process(*converting("quantize", model(), launcher=launcher), threads=1)[0]
+        row[name] = process(*converting("quantize", model(), *flags, launcher=launcher), threads=1)[0]
         row[f"kl_{name}"] = json.loads((arguments.out / "converted/nomac.json").read_text())["record"]["totals"]["fit"][
             "kl"
         ]
@@ -156,7 +156,7 @@ if __name__ == "__main__":
             results.measure(f"7B's shape/{label}, {blocks} blocks", job)
     results.measure("Killed/SmolLM2-135M", killed)
     results.measure("Ranks/7B's shape, 4 blocks", partial(ranks, partial(llama, 4)))
-    results.measure("Ranks/SmolLM2-135M", partial(ranks, lambda: SMOLLM))
+    results.measure("Ranks/SmolLM2-135M, 128 windows", partial(ranks, lambda: SMOLLM, "--samples=128"))
     for name, (command, size) in growing_commands().items():
         results.measure(f"Growth/{name}", partial(growth, command, size))
 

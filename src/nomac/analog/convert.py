@@ -160,7 +160,7 @@ def _check_size(job: Job, hardware: Hardware) -> None:
 
 def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None) -> None:
     """Watch the float model block by block, and put an analog layer in each chosen layer's place."""
-    batches = job.batches + (job.openings() if settings.precondition else [])
+    batches = job.with_openings() if settings.precondition else job.batches
     replay, source = Replay(job.original, batches, job.layers, ranks=job.ranks, rough=True), job.original.get_submodule
     waiting: list[RangeRule] = []  # A chip's journal is of the whole model, so its rules wait for all layers.
 

@@ -21,7 +21,7 @@ class Batch:
     args: tuple = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     labels: Tensor | None = None
-    opening: bool = False  # made by `Job.openings`, and not the user's
+    opening: bool = False  # made by `Job.with_openings`, and not the user's
     pager: Pager | None = None
 
     def __len__(self) -> int:

@@ -53,7 +53,12 @@ class Job:
         self.model = surgery.replace(self.model, {self.model.get_submodule(name): layers[name] for name in layers})
         self.pager.adopt(self.model)
 
-    def openings(self) -> list[Batch]:
+    def with_openings(self) -> list[Batch]:
+        """The batches, with an equal part of the openings at the end of each rank's share."""
+        openings, ranks = self._openings(), [replace(self.ranks, rank=rank) for rank in range(self.ranks.count)]
+        return [each[k] for rank in ranks for each in (self.batches, openings) for k in rank.share(len(each))]
+
+    def _openings(self) -> list[Batch]:
         """Texts of one token, for a causal model: half the data's own first tokens, and half any of its tokens.
 
         Every later token attends to the first, so an error there costs up to hundreds of times as much. Yet long
@@ -68,7 +73,7 @@ class Job:
             rows += [ids[mask] for ids, mask in zip(text["input_ids"], real, strict=True)]
         anywhere, firsts = torch.cat(rows)[:: 2 * _OPENING_EVERY], torch.cat([row[:1] for row in rows])
         tokens = torch.cat([anywhere, firsts[torch.arange(len(anywhere)) % len(firsts)]])
-        batches = batches_of(tokens[:, None].split(1024), self.original)
+        batches = batches_of(tokens[:, None].split(max(1, 1024 // self.ranks.count)), self.original)
         return [replace(batch.on(self.pager), opening=True) for batch in batches]
 
     @torch.no_grad()

@@ -82,7 +82,6 @@ class Preconditioner(nn.Module):
         """T G T^T."""
         gain = self.terms()[1]
         half = self._mix(gram, None, gain).T
-        del gram  # At 11008 inputs, each of these matrices takes half a gigabyte.
         whole = half.new_empty(self.width, self.width)
         for source, target in zip(half.split(_BAND), whole.split(_BAND), strict=True):
             target.copy_(self._mix(source, None, gain))

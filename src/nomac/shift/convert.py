@@ -100,7 +100,7 @@ def _convert(job: Job, settings: ShiftSettings, bits: dict[str, int], label: str
 def stages(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[list[str]], Callable[[], Fittings]]]:
     """Each block's sets of layers that read the same tensor, and a function that measures their float inputs."""
     static, gram = settings.act_scale == "static", bool(job.batches) and settings.method != "geo"
-    batches = job.batches + (job.openings() if settings.method == "joint" else [])
+    batches = job.with_openings() if settings.method == "joint" else job.batches
     replay = Replay(job.original, batches, job.layers, ranks=job.ranks, rough=True) if batches else None
 
     def fit(stage: list[list[str]]) -> Fittings:
