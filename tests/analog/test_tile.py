@@ -74,6 +74,12 @@ def test_converters_and_ir_drop_follow_their_formulas(bits):
     assert (z.abs() > 6).any()
 
 
+def test_a_small_adc_range_keeps_its_digits_beside_a_large_one():
+    layer = layer_on(STANDARD.changed(adc={"adjustable": True}, tile={"rows": 48}, register_bits=4), sample()[0])
+    layer.adc_range = torch.tensor([[14.5], [0.3]])
+    assert [layer.adc_range_of(tile) for tile in layer.tiles] == [15, 0.3125]
+
+
 def test_output_and_read_noise_have_their_variances():
     weight, x = sample(tokens=1)
     hardware = QUIET.changed(adc={"enabled": False}, noise={"output": 0.04, "read": 0.0175})

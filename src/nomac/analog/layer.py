@@ -215,7 +215,9 @@ class AnalogLayer(MatrixLayer):
     def _adc_ranges(self) -> Any:
         if self.adc_range is None or not self.hardware.adc.adjustable:
             return None
-        return rounded(self.adc_range.detach(), self.hardware.register_bits).numpy().ravel()
+        ranges, bits = self.adc_range.detach().flatten(), self.hardware.register_bits
+        # Each ADC's register has a shift of its own, where a layer's DAC ranges share one.
+        return (torch.stack([rounded(value, bits) for value in ranges]) if bits else ranges).numpy()
 
     def _bank(self) -> Bank:
         if self.before_use:
