@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,6 +73,9 @@ ALONE = Ranks()
 
 def join(device: torch.device) -> Ranks:
     """The ranks of the process group that the program started, or else of torchrun's environment."""
+    # gloo's threads need the GIL to let go of their last tensors, and abort an interpreter that is shutting down.
+    atexit.unregister(time.sleep)
+    atexit.register(time.sleep, 0.5)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
