@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import nomac
+from nomac.shift.fusion import FuseLayers
 
 
 @pytest.mark.parametrize("kind", ["linear", "convolution"])
@@ -39,7 +40,47 @@ def test_compiled_decoding_gives_the_same_scores_with_padding():
     with torch.profiler.profile() as profile:
         found = model.generate(**prompt, **options)
     torch.testing.assert_close(found.logits, wanted.logits, atol=2e-3, rtol=0)
-    assert sum(event.name == "nomac::layer" for event in profile.events()) >= 4 * len(model.nomac.layers)
+    # Each of four steps has q with k and v, o, gate with up, down, and the head.
+    assert sum(event.name == "nomac::packed" for event in profile.events()) >= 4 * 5
+
+    silent = copy.deepcopy(model)
+    silent.model.norm.weight.zero_()
+    assert not silent(**prompt).logits.any() and model(**prompt).logits.any()
+
+
+class Readers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (nn.Linear(200, outputs) for outputs in (700, 3, 200, 65))
+
+    def forward(self, x):
+        a, b, y = self.a(x), self.b(x), self.c(x)
+        before = self.d(y)
+        y.view(-1).neg_()
+        return a, b, before, self.d(y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.inference_mode()
+def test_fused_layers_are_exact_and_follow_new_weights(dtype):
+    torch.manual_seed(0)
+    model, other = (nomac.quantize(Readers()).to(dtype) for _ in range(2))
+    calls = []
+
+    def backend(graph, inputs):
+        FuseLayers()(graph.graph)
+        graph.recompile()
+        calls.append(graph.code.count("fusion__together("))
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    for shape in ((1, 1), (2, 3), (5, 3)):
+        x = torch.randn(*shape, 400).to(dtype)[..., ::2]
+        torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0)
+    model.load_state_dict(other.state_dict(), assign=True)
+    torch.testing.assert_close(compiled(x), other(x), rtol=0, atol=0)
+    assert set(calls) == {3}
 
 
 def test_a_model_that_does_not_decode_is_refused():

@@ -11,7 +11,7 @@ import time
 import torch
 
 import nomac
-from nomac.network.decoding import compile_decoding
+from nomac.decoding import compile_decoding
 from nomac.network.pretrained import load_pretrained
 
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nomac.analog.convert import calibrate, configure
     from nomac.checkpoint import load, save
+    from nomac.decoding import compile_decoding
     from nomac.errors import NomacError
     from nomac.evaluation import evaluate
     from nomac.exports import export
-    from nomac.network.decoding import compile_decoding
     from nomac.shift.convert import quantize
 
 __all__ = ["NomacError", "calibrate", "compile_decoding", "configure", "evaluate", "export", "load", "quantize", "save"]
@@ -18,7 +18,7 @@ __all__ = ["NomacError", "calibrate", "compile_decoding", "configure", "evaluate
 _HOMES = {
     "NomacError": "errors",
     "calibrate": "analog.convert",
-    "compile_decoding": "network.decoding",
+    "compile_decoding": "decoding",
     "configure": "analog.convert",
     "evaluate": "evaluation",
     "export": "exports",

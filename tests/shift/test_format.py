@@ -119,7 +119,7 @@ def test_neon_code_is_generated(features, instruction):
     triple, module = "aarch64-unknown-linux-gnu", ir.Module()
     for name, loop, count in (
         ("decode", lambda v, *arguments: loops.decode_row(v, loops.by_codes, *arguments), 9),
-        ("row", lambda v, *arguments: loops.multiply_row(v, loops.by_codes, *arguments), 11),
+        ("row", lambda v, *arguments: loops.multiply_rows(v, loops.by_codes, *arguments), 20),
         ("tile", lambda v, *arguments: loops.multiply_tile(v, v.TOKENS, *arguments), 8),
     ):
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [vector.i64] * count), name)

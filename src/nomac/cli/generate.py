@@ -23,7 +23,7 @@ def generate(
     from transformers import TextStreamer
 
     import nomac
-    from nomac.network.decoding import compile_decoding
+    from nomac.decoding import compile_decoding
     from nomac.network.device import choose_device
     from nomac.network.pretrained import context_length, require_processor
 

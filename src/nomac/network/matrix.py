@@ -192,24 +192,24 @@ class MatrixLayer(nn.Module):
 
 # torch.compile sees a layer as one operator, which finds the layer by its handle. Handles count up, so each run of
 # a program has the same ones, and finds its graphs in torch's cache.
-_LAYERS: WeakValueDictionary[int, MatrixLayer] = WeakValueDictionary()
+LAYERS: WeakValueDictionary[int, MatrixLayer] = WeakValueDictionary()
 _HANDLES = itertools.count()
-_OPERATORS = torch.library.Library("nomac", "DEF")
+OPERATORS = torch.library.Library("nomac", "DEF")
 # A CUDA graph would replay an analog layer's noise.
-_OPERATORS.define("layer(Tensor input, int handle, str geometry) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
-_OPERATORS.impl("layer", lambda input, handle, _: _LAYERS[handle].compute(input), "CompositeExplicitAutograd")
+OPERATORS.define("layer(Tensor input, int handle, str geometry) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
+OPERATORS.impl("layer", lambda input, handle, _: LAYERS[handle].compute(input), "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake("nomac::layer", lib=_OPERATORS)
+@torch.library.register_fake("nomac::layer", lib=OPERATORS)
 def _output_like(input: Tensor, handle: int, description: str) -> Tensor:
     """The description is there for torch's cache, to tell apart the layers that other runs gave this handle."""
-    geometry = _LAYERS[handle].geometry
+    geometry = LAYERS[handle].geometry
     vectors, shape = geometry.unfold(input)
     return geometry.fold(input.new_empty(vectors.shape[1], geometry.outputs), shape)
 
 
 def _register(layer: MatrixLayer) -> int:
-    _LAYERS[handle := next(_HANDLES)] = layer
+    LAYERS[handle := next(_HANDLES)] = layer
     return handle
 
 

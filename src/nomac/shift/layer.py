@@ -1,6 +1,6 @@
 """A layer that holds packed ORP weights and runs on the integer kernel."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ _KERNEL_TYPES = (torch.float32, torch.bfloat16)
 
 class ShiftLayer(MatrixLayer):
     """y = (token's step) (row's step) accumulate(round(T (x - m) / token's step)) + bias."""
+
+    rests: ClassVar[int] = 0  # how often any layer has dropped its kernels
 
     packed: Tensor
     scales: Tensor
@@ -77,7 +79,7 @@ class ShiftLayer(MatrixLayer):
     def integers(self, x: Tensor) -> NDArray[np.int64]:
         """What the datapath is given for an input of the layer, as [vectors, padded width]."""
         vectors = self.geometry.unfold(x.detach().cpu())[0].float().contiguous()
-        return self._kernel(vectors.device).integers(vectors)
+        return self.kernel(vectors.device).integers(vectors)
 
     def random_integers(self, count: int) -> NDArray[np.int64]:
         """Seeded test vectors that span the activations' range."""
@@ -85,14 +87,16 @@ class ShiftLayer(MatrixLayer):
         return np.random.default_rng(0).integers(-limit, limit + 1, (count, self.preconditioner.width))
 
     def compute(self, input: Tensor) -> Tensor:
-        # Decoding is bound by the Python around each product, so plain vectors go straight to the kernel.
-        shape, geometry = input.shape, self.geometry
-        if geometry.window is None and input.dtype in _KERNEL_TYPES and shape[-1] == geometry.width:
-            return self._kernel(input.device)(input.contiguous(), 1, shape[:-1])
+        if self.takes_directly(input):
+            return self.kernel(input.device)(input.contiguous(), 1, input.shape[:-1])
         return super().compute(input)
 
+    def takes_directly(self, input: Tensor) -> bool:
+        """Decoding is bound by the Python around each product, so plain vectors go straight to the kernel."""
+        return self.geometry.window is None and input.dtype in _KERNEL_TYPES and input.shape[-1] == self.geometry.width
+
     def multiply(self, vectors: Tensor) -> Tensor:
-        return self._kernel(vectors.device)(vectors, len(vectors), vectors.shape[1:2])
+        return self.kernel(vectors.device)(vectors, len(vectors), vectors.shape[1:2])
 
     def effective(self) -> tuple[Tensor, Tensor]:
         weight = self.preconditioner.original_weights(torch.from_numpy(self.matrix.dequantize()))
@@ -108,11 +112,12 @@ class ShiftLayer(MatrixLayer):
     def rest(self, rebuild: bool = True) -> None:
         """Also call this after changing a buffer."""
         self._kernels = {}
+        ShiftLayer.rests += 1
 
     def _offset(self) -> Tensor:
         return torch.zeros(len(self.steps)) if self.bias is None else self.bias
 
-    def _kernel(self, device: torch.device) -> Any:
+    def kernel(self, device: torch.device) -> Any:
         if self.before_use:
             self.before_use(self)
         if (kernel := self._kernels.get(device)) is None:

@@ -11,10 +11,9 @@ from torch import Tensor
 from nomac.network.threads import threads
 from nomac.shift.format import GROUP, PAIRS, Format, PackedMatrix
 from nomac.shift.kernels import Inputs, panels
-from nomac.shift.kernels.panels import PATH, WEIGHT_BASE, X_BASE, Plan
+from nomac.shift.kernels.panels import PATH, RECORD, WEIGHT_BASE, X_BASE, Plan
 
 _OVERREAD = 128  # how far past a row's end the vector loads may reach
-_RECORD = np.dtype(list(Plan.__annotations__.items()))
 
 
 class Kernel:
@@ -57,17 +56,17 @@ class Kernel:
             step=inputs.step,
             clip=inputs.clip,
         )
-        self._record = np.array([tuple(self._plan)], _RECORD)
+        self.record = np.array([tuple(self._plan)], RECORD)
 
     def __call__(self, x: Tensor, groups: int, shape: tuple[int, ...]) -> Tensor:
         """Contiguous fp32 or bf16 vectors, group after group, to [*shape, rows] of the same type."""
         out, tokens = x.new_empty((*shape, self._rows)), x.numel() // (groups * self._plan.inputs)
-        panels.run(self._record, x.data_ptr(), out.data_ptr(), groups, tokens, x.dtype is torch.bfloat16, threads())
+        panels.run(self.record, x.data_ptr(), out.data_ptr(), groups, tokens, x.dtype is torch.bfloat16, threads())
         return out
 
     def integers(self, x: Tensor) -> NDArray[np.int64]:
         """fp32 [groups, tokens, inputs] as the datapath's [vectors, width]."""
-        digits = panels.digits(self._record, x.numpy(), threads())[0]
+        digits = panels.digits(self.record, x.numpy(), threads())[0]
         values = np.einsum("gtdk,d->gtk", digits.astype(np.int64), X_BASE ** np.arange(digits.shape[2]))
         lanes = values.reshape(-1, 2, self._plan.half // PAIRS, PAIRS).swapaxes(1, 2)
         return lanes.reshape(-1, 2 * self._plan.half)[:, : self._plan.width]
@@ -81,8 +80,8 @@ def accumulate(x: NDArray[np.integer], matrix: PackedMatrix, act_bits: int) -> N
     """The accumulators of `reference.accumulate`, by the code that a layer runs."""
     ones, out = torch.ones(len(matrix.steps)), np.empty((len(x), len(matrix.steps)))
     kernel = Kernel(replace(matrix, steps=ones.numpy()), Inputs.exact(matrix.width, act_bits), 0 * ones)
-    digits = panels.digits(kernel._record, x[None].astype(np.float32), threads())
-    panels.multiply(*digits, kernel._record, out, threads())
+    digits = panels.digits(kernel.record, x[None].astype(np.float32), threads())
+    panels.multiply(*digits, kernel.record, out, threads())
     return out.astype(np.int64)
 
 

@@ -14,7 +14,8 @@ from nomac.shift.format import BLOCK, GROUP, PAIRS
 from nomac.shift.kernels.vector import Portable, Value, i8, i32, i64
 
 ROWS = 4  # a tile's width
-_PREFETCH = 8192  # bytes ahead, into the second-level cache
+_PREFETCHES = ((16384, 2), (2048, 3))  # bytes ahead and locality: into the second-level cache, then the first
+_ADDRESSES = 4  # A `Row`'s first fields, which alone differ between rows.
 
 
 class Row(NamedTuple):
@@ -70,34 +71,45 @@ def by_words(v: Portable, row: Row) -> Callable:
 
 def decode_row(v: Portable, decoder: Decoder, *arguments: Value) -> None:
     """Write a `Row` out, at the address that follows it, as bytes of c1 b1 + c2 b2."""
-    *row, out = arguments
-    _decode(v, decoder, Row(*row), lambda half, offset, weights: v.store(v.b.add(out, offset), weights))
+    row, out = Row(*arguments[:-1]), arguments[-1]
+    _decode(v, decoder(v, row), row, lambda half, offset, weights: v.store(v.b.add(out, offset), weights))
 
 
-def multiply_row(v: Portable, decoder: Decoder, *arguments: Value) -> None:
-    """`decode_row` and `multiply_tile` in one, for one token: the weights never leave the registers."""
-    *row, x, x_sum, out = arguments
-    b, cells = v.b, [cgutils.alloca_once_value(v.b, v.sums(None)) for _ in range(2)]
+def multiply_rows(v: Portable, decoder: Decoder, *arguments: Value) -> None:
+    """`decode_row` and `multiply_tile` in one, for one token: the weights never leave the registers.
+
+    It takes the first two `Row`s of `count` that are evenly spaced.
+    """
+    (*both, count, x, x_sum, out), b = arguments, v.b
+    first, second = Row(*both[: len(both) // 2]), Row(*both[len(both) // 2 :])
+    for_group, excess = decoder(v, first), b.mul(v.load(x_sum, i32), i32(v.OFFSET))
+    cells = [cgutils.alloca_once(b, v.sums) for _ in range(2)]
 
     def add(half: int, offset: Value, weights: Value) -> None:
         b.store(v.dot(b.load(cells[half]), weights, v.load(b.add(x, offset), v.bytes)), cells[half])
 
-    _decode(v, decoder, Row(*row), add)
-    total = v.call(f"llvm.vector.reduce.add.v{v.sums.count}i32", i32, b.add(*map(b.load, cells)))
-    v.store(out, b.sub(total, b.mul(v.load(x_sum, i32), i32(v.OFFSET))))
+    with cgutils.for_range(b, count) as loop:
+        for cell in cells:
+            b.store(v.sums(None), cell)
+        places = (b.add(first[k], b.mul(b.sub(second[k], first[k]), loop.index)) for k in range(_ADDRESSES))
+        row = Row(*places, *first[_ADDRESSES:])
+        _decode(v, for_group, row, add)
+        total = v.call(f"llvm.vector.reduce.add.v{v.sums.count}i32", i32, b.add(*map(b.load, cells)))
+        v.store(b.add(out, b.mul(loop.index, i64(4))), b.sub(total, excess))
 
 
-def _decode(v: Portable, decoder: Decoder, row: Row, use: Callable[[int, Value, Value], None]) -> None:
+def _decode(v: Portable, for_group: Callable, row: Row, use: Callable[[int, Value, Value], None]) -> None:
     """Give `use` each vector of weights, with its half and its offset in the layout."""
-    b, for_group = v.b, decoder(v, row)
+    b = v.b
 
     def at(base: Value, index: Value, size: int) -> Value:
         return b.add(base, b.mul(index, i64(size)))
 
     with cgutils.for_range(b, b.udiv(row.half, i64(GROUP // 2))) as loop:
         weights = for_group(b.add(row.scales, b.mul(loop.index, row.scale_step)))
-        ahead = v.pointer(at(b.add(row.words, i64(_PREFETCH)), loop.index, 64), i8)
-        v.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(i32, (0, 2, 1)))
+        for distance, locality in _PREFETCHES:
+            ahead = v.pointer(at(b.add(row.words, i64(distance)), loop.index, 64), i8)
+            v.call("llvm.prefetch.p0", ir.VoidType(), ahead, *map(i32, (0, locality, 1)))
         for offset in range(0, GROUP // BLOCK, v.BYTES // PAIRS):
             block = at(i64(offset), loop.index, GROUP // BLOCK)
             codes = v.codes(at(row.words, b.mul(block, row.bits), BLOCK // 8), row.bits)

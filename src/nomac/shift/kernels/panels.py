@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nomac.network.precondition import Floats, mix_row
 from nomac.shift.format import BLOCK
-from nomac.shift.kernels.loops import ROWS, by_codes, by_words, decode_row, multiply_row, multiply_tile
+from nomac.shift.kernels.loops import ROWS, by_codes, by_words, decode_row, multiply_rows, multiply_tile
 from nomac.shift.kernels.vector import best_for
 
 _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
@@ -60,6 +60,9 @@ class Plan(NamedTuple):
     clip: float
 
 
+RECORD = np.dtype(list(Plan.__annotations__.items()))
+
+
 def _compiled(loop: Callable[..., None], variant: Any) -> Any:
     """An inner loop as a function that Numba code calls with a tuple of integers."""
 
@@ -74,12 +77,12 @@ def _compiled(loop: Callable[..., None], variant: Any) -> Any:
 
 _DECODERS = (by_codes, by_words if PATH.WORD_BITS else by_codes)
 _decode_codes, _decode_words = (_compiled(decode_row, decoder) for decoder in _DECODERS)
-_multiply_codes, _multiply_words = (_compiled(multiply_row, decoder) for decoder in _DECODERS)
+_multiply_codes, _multiply_words = (_compiled(multiply_rows, decoder) for decoder in _DECODERS)
 _tall_tile, _flat_tile = (_compiled(multiply_tile, height) for height in (_TOKENS, 1))
 
 
 @intrinsic
-def _pointer(context: Any, address: Any) -> Any:
+def pointer(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
 
@@ -88,7 +91,7 @@ def _pointer(context: Any, address: Any) -> Any:
 
 @numba.njit(cache=True, inline="always")
 def _floats(address: int, count: int) -> Floats:
-    return numba.carray(_pointer(address), count, np.float32)
+    return numba.carray(pointer(address), count, np.float32)
 
 
 @numba.njit(cache=True, inline="always")
@@ -98,21 +101,43 @@ def _address(array: NDArray) -> int:
 
 @numba.njit(cache=True, nogil=True)
 def run(plans: NDArray, x_at: int, out_at: int, groups: int, tokens: int, bf16: bool, parts: int) -> None:
-    """The whole layer, from [groups, tokens, inputs] at one address to [tokens, rows] at another, in fp32 or bf16."""
-    inputs, outputs = groups * tokens * plans[0].inputs, tokens * plans[0].rows
+    """Whole layers, in fp32 or bf16: from [groups, tokens, inputs] at one address to each one's [tokens, rows]."""
+    inputs, outputs = groups * tokens * plans[0].inputs, tokens * plans["rows"].sum()
     x, out = _floats(x_at, inputs), _floats(out_at, outputs)
     if bf16:
         x, out = np.empty(inputs, np.float32), np.empty(outputs, np.float32)
-        source, words = numba.carray(_pointer(x_at), inputs, np.uint16), x.view(np.uint32)
+        source, words = numba.carray(pointer(x_at), inputs, np.uint16), x.view(np.uint32)
         for i in range(inputs):
             words[i] = source[i] << 16
     parts = parts if outputs * plans[0].width >= _WORTH_THREADS else 1
-    x_digits, x_sums, x_steps = digits(plans, x.reshape(groups, tokens, plans[0].inputs), parts)
-    multiply(x_digits, x_sums, x_steps, plans, out.reshape(tokens, plans[0].rows), parts)
+    vectors = x.reshape(groups, tokens, plans[0].inputs)
+    if groups * tokens == 1 and parts > 1:
+        _one_vector(plans, vectors, out, parts)
+    else:
+        done = 0
+        for k in range(len(plans)):
+            own, size = plans[k:], tokens * plans[k].rows
+            multiply(*digits(own, vectors, parts), own, out[done : done + size].reshape(tokens, plans[k].rows), parts)
+            done += size
     if bf16:
-        target, words = numba.carray(_pointer(out_at), outputs, np.uint16), out.view(np.uint32)
+        target, words = numba.carray(pointer(out_at), outputs, np.uint16), out.view(np.uint32)
         for i in range(outputs):
             target[i] = np.uint32(words[i] + 0x7FFF + (words[i] >> 16 & 1)) >> 16
+
+
+@numba.njit(cache=True, parallel=True)
+def _one_vector(plans: NDArray, x: Floats, out: Floats, parts: int) -> None:
+    """Each thread rounds the vector for itself, so the threads meet only once."""
+    for part in numba.prange(parts):
+        _one_vector_part(plans, x, out, np.int64(part), parts)
+
+
+@numba.njit(cache=True)
+def _one_vector_part(plans: NDArray, x: Floats, out: Floats, part: int, parts: int) -> None:
+    for k in range(len(plans)):
+        own, rows = plans[k:], plans[k].rows
+        _multiply_part(*digits(own, x, np.int64(1)), own, out[:rows].reshape(1, rows), part, parts)
+        out = out[rows:]
 
 
 @numba.njit(cache=True, parallel=True)
@@ -196,12 +221,15 @@ def _multiply_part(
     x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, plans: NDArray, out: NDArray, part: int, parts: int
 ) -> None:
     """One thread's share of the panels: runs of a group's rows, by runs of tokens."""
+    if x_sums.size == 1:
+        _multiply_vector(x, x_sums, x_steps[0, 0], plans, out, part, parts)
+        return
     plan = plans[0]
     steps, bias = _floats(plan.steps, plan.rows), _floats(plan.bias, plan.rows)
     groups, tokens, x_digits, width = x.shape
-    rows, fused = len(steps) // groups, tokens * x_digits == 1
+    rows = len(steps) // groups
     across, down = -(-rows // _PANEL_ROWS), -(-tokens // _PANEL_TOKENS)
-    panel = _aligned(0 if fused else plan.digits * _PANEL_ROWS * width)
+    panel = _aligned(plan.digits * _PANEL_ROWS * width)
     sums = np.empty((plan.digits, _TOKENS, _PANEL_ROWS), np.int32)
 
     tasks = groups * down * across
@@ -216,15 +244,12 @@ def _multiply_part(
             inputs = (_address(x) + first * width, _address(x_sums) + 4 * first)
             for digit in range(plan.digits):
                 target = _address(sums) + 4 * digit * _TOKENS * _PANEL_ROWS
-                for k in range(count if fused else 0):
-                    arguments = _row(plan, digit, row + k) + inputs + (target + 4 * k,)
-                    _multiply_words(arguments) if plan.by_words else _multiply_codes(arguments)
-                for lane in range(0, 0 if fused else width, span):
+                for lane in range(0, width, span):
                     lanes = (width, lane, min(width, lane + span))
                     for offset in range(0, count, ROWS):
                         tile = _address(panel) + (digit * slots + (offset & (slots - 1))) * width
                         for k in range(min(ROWS, count - offset) if token == start and not lane else 0):
-                            source = _row(plan, digit, row + offset + k) + (tile + k * width,)  # noqa: RUF005
+                            source = _row(plan, digit, row + offset + k, 0) + (tile + k * width,)  # noqa: RUF005
                             _decode_words(source) if plan.by_words else _decode_codes(source)
                         _tile(tile, inputs[0], inputs[1], lanes, target + 4 * offset, height)
             for k in range(height // x_digits):
@@ -232,10 +257,28 @@ def _multiply_part(
                 _scale(sums, k * x_digits, x_digits, step, steps, bias, out, token + k, row, count)
 
 
+@numba.njit(cache=True)
+def _multiply_vector(
+    x: NDArray[np.int8], x_sum: NDArray[np.int32], x_step: float, plans: NDArray, out: NDArray, part: int, parts: int
+) -> None:
+    """One thread's share of the rows, for a lone vector of one digit. It needs no panel."""
+    plan = plans[0]
+    first, last = plan.rows * part // parts, plan.rows * (part + 1) // parts
+    sums, turn = np.empty((plan.digits, 1, last - first), np.int32), min(max(first, plan.first_in_tail), last)
+    for digit in range(plan.digits):
+        for row, count in ((first, turn - first), (turn, last - turn)):
+            rows = _row(plan, digit, row, 0) + _row(plan, digit, row, 1)
+            arguments = rows + (count, _address(x), _address(x_sum), _address(sums[digit, 0, row - first :]))  # noqa: RUF005
+            _multiply_words(arguments) if plan.by_words else _multiply_codes(arguments)
+    steps, bias = _floats(plan.steps, plan.rows), _floats(plan.bias, plan.rows)
+    _scale(sums, 0, 1, x_step, steps, bias, out, 0, first, last - first)
+
+
 @numba.njit(cache=True, inline="always")
-def _row(w: Plan, digit: int, row: int) -> tuple[int, ...]:
-    """A `loops.Row`."""
-    words = (w.packed if row < w.first_in_tail else w.tail) + row * w.row_bytes
+def _row(w: Plan, digit: int, row: int, further: int) -> tuple[int, ...]:
+    """The `loops.Row` that is `further` after a row, in the same copy of the weights."""
+    base, row = w.packed if row < w.first_in_tail else w.tail, row + further
+    words = base + row * w.row_bytes
     rest = words if w.signs_at else w.zeros
     scales, tables = w.scales + row * w.scale_bytes, w.tables + digit * w.table_bytes
     return words, rest + w.signs_at, rest + w.strides_at, scales, min(w.scale_bytes, 2), tables, w.bits, w.half

@@ -1,6 +1,7 @@
 """Quick generation. A small model spends most of each token in Python, which torch.compile removes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from nomac.errors import NomacError
 from nomac.network.pretrained import is_causal
+from nomac.shift.fusion import FuseLayers
 
 _ATTENTION = "nomac_sdpa"  # transformers gives a name with "sdpa" in it the checks of that implementation
-_INDUCTOR = {"size_asserts": False, "alignment_asserts": False}
+_INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "pre_grad_custom_pass": FuseLayers()}
 
 
 def compile_decoding(model: Any) -> None:
@@ -24,15 +26,19 @@ def compile_decoding(model: Any) -> None:
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
         model.config._attn_implementation = _ATTENTION
     model.generation_config.update(cache_implementation="static", disable_compile=True)
-    plain = model.forward
-    compiled = torch.compile(plain, options=_INDUCTOR)  # type: ignore[arg-type]
+    # A deep copy of a partial calls the copy of the model.
+    forward = functools.partial(_forward, model, torch.compile(_plain, options=_INDUCTOR))  # type: ignore[arg-type]
+    model.forward = functools.update_wrapper(forward, model.forward)
 
-    @functools.wraps(plain)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        tokens = kwargs.get("input_ids")
-        return (compiled if tokens is not None and tokens.shape[1] == 1 else plain)(*args, **kwargs)
 
-    model.forward = forward
+def _forward(model: Any, compiled: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    tokens = kwargs.get("input_ids")
+    decoding = kwargs.get("use_cache") and tokens is not None and tokens.shape[1] == 1
+    return (compiled if decoding else _plain)(model, *args, **kwargs)
+
+
+def _plain(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return type(model).forward(model, *args, **kwargs)
 
 
 def _attend(
