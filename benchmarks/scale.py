@@ -2,7 +2,7 @@
 
 python benchmarks/scale.py DATA
 
-Every figure is of a whole command. It writes about 10 GB of random models.
+Every figure but those of the Python verbs is of a whole command. It writes about 10 GB of random models.
 """
 
 import filecmp
@@ -13,7 +13,11 @@ import sys
 import time
 from functools import partial
 
+import torch
 from common import NOMAC, RESNET, SMOLLM, Results, duration, finish, parser, process, random_llama, start
+from torch import nn
+
+import nomac
 
 TWO_RANKS = (
     sys.executable,
@@ -138,7 +142,38 @@ def growing_commands():
         "report on analog, blocks": (partial(reporting, "calibrate"), 2),
         "export to transformers, blocks": (partial(exporting, "quantize", "transformers"), 2),
         "export to registers, blocks": (partial(exporting, "calibrate", "registers"), 2),
+        "rtl, lanes": (lambda n: (*NOMAC, "rtl", "-o", arguments.out / "rtl", "--lanes", n), 32),
     }
+
+
+def verbs(layers):
+    """Each Python verb's seconds on a plain network 576 wide, and 4096 vectors."""
+    torch.manual_seed(0)
+    original = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(576, 576), nn.LayerNorm(576))))
+    data, unseen = (torch.randn(4096, 576).split(512) for _ in range(2))
+    folder, row = arguments.out / "verbs", {}
+    shutil.rmtree(folder, ignore_errors=True)
+
+    def timed(name, function, *args, **options):
+        began = time.perf_counter()
+        result = function(*args, **options)
+        row[name] = time.perf_counter() - began
+        return result
+
+    shift = timed("quantize", nomac.quantize, original, data)
+    analog = timed("calibrate", nomac.calibrate, original, data, steps=10)
+    for target, model in (("shift", shift), ("analog", analog)):
+        timed(f"evaluate, {target}", nomac.evaluate, model, unseen, original)
+        timed(f"save, {target}", nomac.save, model, folder / target)
+        timed(f"load, {target}", nomac.load, folder / target, original)
+    timed("configure, and the next call", lambda: nomac.configure(analog, age="1y")(unseen[0]))
+    timed("export to registers", nomac.export, analog, "registers", folder / "registers")
+    return row
+
+
+def growing_verbs():
+    _, small, large = map(verbs, (2, 2, 20))  # The first run pays for the imports.
+    return {name: (small[name], large[name]) for name in small}
 
 
 def both(row, index, style):
@@ -150,15 +185,16 @@ if __name__ == "__main__":
     results = Results("scale", arguments)
     for blocks in (2, 4):
         results.measure(f"7B's shape/quantize, {blocks} blocks", partial(seven_billion, "quantize", blocks))
-    for label, flags in (("quantile", ["--method=quantile"]), ("tune, 1 step", ["--steps=1"])):
-        for blocks in (2, 4):
-            job = partial(seven_billion, "calibrate", blocks, "--samples=2", "--seq-len=256", *flags)
+    for label, flag, sizes in (("quantile", "--method=quantile", (2, 4, 8)), ("tune, 1 step", "--steps=1", (2, 4))):
+        for blocks in sizes:
+            job = partial(seven_billion, "calibrate", blocks, "--samples=2", "--seq-len=256", flag)
             results.measure(f"7B's shape/{label}, {blocks} blocks", job)
     results.measure("Killed/SmolLM2-135M", killed)
     results.measure("Ranks/7B's shape, 4 blocks", partial(ranks, partial(llama, 4)))
     results.measure("Ranks/SmolLM2-135M, 128 windows", partial(ranks, lambda: SMOLLM, "--samples=128"))
     for name, (command, size) in growing_commands().items():
         results.measure(f"Growth/{name}", partial(growth, command, size))
+    results.measure("Python/2 and 20 layers", growing_verbs)
 
     results.table("7B's shape/", {"Seconds": "{seconds:.0f}", "Peak MB": "{megabytes:.0f}"})
     results.table("Killed/", {"Trials": "{trials}", "Identical": "{same}", "Blocks kept at each kill": "{kept}"})
@@ -167,3 +203,5 @@ if __name__ == "__main__":
     columns = {"Sizes": lambda row: f"{row['size']} and {10 * row['size']}"}
     columns["Time"] = partial(both, index=0, style=duration)
     results.table("Growth/", columns | {"Peak MB": partial(both, index=1, style="{:.0f}".format)})
+    for name, times in results.saved().get("Python/2 and 20 layers", {}).items():
+        print(f"| {name} | {' | '.join(map(duration, times))} |")

@@ -51,7 +51,10 @@ def _attend(
     if not (plain and length == 1 and query.is_cpu and torch.compiler.is_compiling()):
         return sdpa(module, query, key, value, mask, **options)
     assert mask is not None
-    scores = (query.float().view(batch, key.shape[1], -1, 1, size) * key.float()[:, :, None]).sum(-1)
+    # as_strided makes the compiler store the query. Otherwise it works out the rotation again for each key.
+    query32 = query.float().reshape(batch, key.shape[1], -1, 1, size).contiguous()
+    scores = (query32.as_strided(query32.shape, query32.stride()) * key.float()[:, :, None]).sum(-1)
     scores = (scores * (options.get("scaling") or size**-0.5)).masked_fill(~mask, -torch.inf)
-    mixed = (scores.softmax(-1)[..., None] * value.float()[:, :, None]).sum(-2)
+    odds = (scores - scores.amax(-1, keepdim=True)).exp()
+    mixed = (odds[..., None] * value.float()[:, :, None]).sum(-2) / odds.sum(-1, keepdim=True)
     return mixed.view(batch, 1, heads, -1).to(query.dtype), None

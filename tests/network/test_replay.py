@@ -121,6 +121,8 @@ def test_the_preconditioner_is_an_identity_that_spreads_an_outlier(inputs, width
     y = transform(x) @ transform.weights(weight).T + weight @ transform.terms()[0]
     torch.testing.assert_close(y, x @ weight.T, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(transform.original_weights(transform.weights(weight)), weight)
+    centred, wanted = x - transform.terms()[0], transform(x).T @ transform(x)
+    assert (transform.gram(centred.T @ centred) - wanted).norm() < 1e-5 * wanted.norm()
     spread = Preconditioner.fit(inputs, width, None, None, True, 0)(torch.eye(inputs))
     assert spread.abs().max() == 1
     assert (spread.count_nonzero(1) > width / 2).all()

@@ -33,22 +33,36 @@ def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> Tensor:
     # most 0.5 % to the channel's power, and usually 0.05 %. The solvers damp by 1 %.
     total = torch.zeros_like(origin)
     for part in x.split(_TOKENS):
-        steps = torch.maximum(part.amax(0) - origin, origin - part.amin(0)).div_(127).clamp_(min=1e-30).numpy()
-        rounded = torch.empty(part.shape, dtype=torch.int8)
-        threads()
-        _round(part.numpy(), origin.numpy(), 1 / steps, rounded.numpy())
+        rounded, steps = torch.empty(part.shape, dtype=torch.int8), np.empty(len(gram), np.float32)
+        _round(part.numpy(), origin.numpy(), rounded.numpy(), steps, total.numpy(), threads())
         for start in starts:
             sums = torch._int_mm(rounded[:, start : start + PANEL].T, rounded[:, : start + PANEL])
             _add_scaled(sums.numpy(), steps, start, gram.numpy())
-        total += rounded.sum(0, dtype=torch.int32) * torch.from_numpy(steps)
     return total
 
 
 @numba.njit(cache=True, parallel=True)
-def _round(x: Floats, origin: Floats, inverse: Floats, out: NDArray[np.int8]) -> None:
-    for token in numba.prange(len(x)):
-        for channel in range(x.shape[1]):
-            out[token, channel] = np.int32(np.rint((x[token, channel] - origin[channel]) * inverse[channel]))
+def _round(x: Floats, origin: Floats, out: NDArray[np.int8], steps: Floats, total: Floats, parts: int) -> None:
+    for part in numba.prange(parts):
+        start, end = x.shape[1] * part // parts, x.shape[1] * (part + 1) // parts
+        _round_channels(x, start, origin[start:end], out, steps[start:end], total[start:end])
+
+
+@numba.njit(cache=True, fastmath={"nnan", "nsz"})
+def _round_channels(x: Floats, start: int, origin: Floats, out: NDArray[np.int8], steps: Floats, total: Floats) -> None:
+    largest, sums = np.full(len(origin), 1e-28, np.float32), np.zeros(len(origin), np.int32)
+    for token in range(len(x)):
+        row = x[token, start:]
+        for channel in range(len(origin)):
+            largest[channel] = max(largest[channel], abs(row[channel] - origin[channel]))
+    steps[:] = largest / np.float32(127)
+    inverse = np.float32(1) / steps
+    for token in range(len(x)):
+        row, rounded = x[token, start:], out[token, start:]
+        for channel in range(len(origin)):
+            rounded[channel] = value = np.int32(np.rint((row[channel] - origin[channel]) * inverse[channel]))
+            sums[channel] += value
+    total += sums * steps
 
 
 @numba.njit(cache=True, parallel=True)

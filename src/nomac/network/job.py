@@ -1,7 +1,8 @@
 """The start and the end that both conversions share."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import chain, islice
@@ -77,23 +78,29 @@ class Job:
         return [replace(batch.on(self.pager), opening=True) for batch in batches]
 
     @torch.no_grad()
-    def measure_fit(self) -> None:
-        """A first look at the error, which costs one small batch."""
-        for batch in spread(regroup(self.batches, 512), 1) if self.batches else ():
-            output, reference = batch.run(self.model), batch.run(self.original)
-            own, exact = (metrics.positions(each, batch, None) for each in (output, reference))
-            sums, rows = own.new_zeros(3, dtype=torch.float32), max(1, _WIDENED // own.shape[1])
-            for a, b in zip(own.split(rows), exact.split(rows), strict=True):
-                a, b = a.float(), b.float()
-                sums += torch.stack([(a - b).square().sum(), b.square().sum(), metrics.kl(a, b, Batch()) * len(a)])
-            figures = {"l2": (sums[0] / sums[1]).sqrt()}
-            if metrics.has_logits(reference):
-                figures["kl"] = sums[2] / len(own)
-            self.record.totals["fit"] = {key: value.item() for key, value in figures.items() if value.isfinite()}
+    def measure_fit(self, watching: Callable[[Batch | None], AbstractContextManager] = nullcontext) -> None:
+        """A first look at the error, which costs one small batch. The converted model runs within `watching`."""
+        batch = spread(regroup(self.batches, 512), 1)[0] if self.batches else self.example
+        with watching(batch):
+            output = None if batch is None else batch.run(self.model)
+        if batch is None or not self.batches:
+            return
+        reference = batch.run(self.original)
+        own, exact = (metrics.positions(each, batch, None) for each in (output, reference))
+        sums, rows = own.new_zeros(3, dtype=torch.float32), max(1, _WIDENED // own.shape[1])
+        for a, b in zip(own.split(rows), exact.split(rows), strict=True):
+            a, b = a.float(), b.float()
+            sums += torch.stack([(a - b).square().sum(), b.square().sum(), metrics.kl(a, b, Batch()) * len(a)])
+        figures = {"l2": (sums[0] / sums[1]).sqrt()}
+        if metrics.has_logits(reference):
+            figures["kl"] = sums[2] / len(own)
+        self.record.totals["fit"] = {key: value.item() for key, value in figures.items() if value.isfinite()}
 
     def finish(self) -> nn.Module:
+        if streaming := self.journal.folder is not None:
+            self.pager.clear()  # Saving needs the room.
         self.pager.close()
-        surgery.return_weights(self.model, keep_mapped=self.journal.folder is not None)
+        surgery.return_weights(self.model, keep_mapped=streaming)
         weights = weight_count(converted_layers(self.model).values())
         others = sum(parameter.numel() for parameter in self.model.parameters())
         self.record.totals |= {"weights": weights, "share": weights / (weights + others)}

@@ -15,15 +15,15 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nomac.network.device import gpu_kernels
+from nomac.network.simd import LANES, load, store
 from nomac.network.threads import threads
 
 Floats = NDArray[np.float32]
-
-_BAND = 512  # rows
 
 
 class Preconditioner(nn.Module):
@@ -79,13 +79,14 @@ class Preconditioner(nn.Module):
         return (rows[:, : self.inputs] * self.terms()[1].to(rows.device)).view(*weight.shape[:-1], self.inputs)
 
     def gram(self, gram: Tensor) -> Tensor:
-        """T G T^T."""
-        gain = self.terms()[1]
-        half = self._mix(gram, None, gain).T
-        whole = half.new_empty(self.width, self.width)
-        for source, target in zip(half.split(_BAND), whole.split(_BAND), strict=True):
-            target.copy_(self._mix(source, None, gain))
-        return whole
+        """T G T^T. It may overwrite G, as new memory of that size costs more than the mixing."""
+        gain, padding = self.terms()[1], (0, self.width - self.inputs)
+        if not gram.is_cpu:
+            return self._mix(self._mix(gram, None, gain).T, None, gain)
+        gram, gain = F.pad(gram, padding * 2) if any(padding) else gram.contiguous(), F.pad(gain, padding)
+        _mix_rows(gram.numpy(), np.zeros(self.width, np.float32), gain.numpy(), self.passes, gram.numpy(), threads())
+        _mix_columns(gram.numpy(), gain.numpy(), self.passes, threads())
+        return gram
 
     def _mix(self, x: Tensor, mean: Tensor | None, gain: Tensor) -> Tensor:
         mean = torch.zeros(self.inputs) if mean is None else mean
@@ -153,6 +154,29 @@ def _mix_rows(x: Floats, mean: Floats, gain: Floats, passes: int, out: Floats, p
         scratch = np.empty((2, out.shape[1]), np.float32)
         for token in range(len(x) * part // parts, len(x) * (part + 1) // parts):
             _copy(mix_row(x[token], mean, gain, passes, scratch[0], scratch[1]), out[token])
+
+
+@numba.njit(cache=True, parallel=True)
+def _mix_columns(x: Floats, gain: Floats, passes: int, parts: int) -> None:
+    """Multiply by T from the left, in place."""
+    for part in numba.prange(parts):
+        scratch = np.empty((2, len(x), LANES), np.float32)
+        for start in range(part * LANES, x.shape[1], parts * LANES):
+            _mix_band(x, start, gain, passes, scratch[0], scratch[1])
+
+
+@numba.njit(cache=True)
+def _mix_band(x: Floats, start: int, gain: Floats, passes: int, band: Floats, spare: Floats) -> None:
+    for i in range(len(x)):
+        store(band, i, 0, load(x, i, start) * gain[i])
+    for _ in range(passes):
+        for i in range(len(x) // 2):
+            a, b = load(band, i, 0), load(band, len(x) // 2 + i, 0)
+            store(spare, 2 * i, 0, a + b)
+            store(spare, 2 * i + 1, 0, a - b)
+        band, spare = spare, band
+    for i in range(len(x)):
+        store(x, i, start, load(band, i, 0))
 
 
 @numba.njit(cache=True, parallel=True, fastmath=True)

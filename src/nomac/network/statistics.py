@@ -30,14 +30,15 @@ def observing(replay: Replay, observers: Mapping[str, Observer], openings: bool 
     def show(name: str, x: Tensor) -> None:
         if openings is not None and openings != replay.batch.opening:
             return
-        vectors, shape = geometry_of(replay.model.get_submodule(name)).unfold(x)
-        if (real := replay.batch.unpadded(shape)) is not None:
-            vectors = vectors[:, real]
-        vectors = vectors.float().contiguous()
-        if not vectors.sum().isfinite():
-            raise NomacError(f"The input of layer {name!r} has NaN or infinity on the calibration data.")
-        if vectors.numel():
-            observers[name](vectors)
+        with torch._C.DisableTorchFunction():  # The model's function modes would each see every small step.
+            vectors, shape = geometry_of(replay.model.get_submodule(name)).unfold(x)
+            if (real := replay.batch.unpadded(shape)) is not None:
+                vectors = vectors[:, real]
+            vectors = vectors.float().contiguous()
+            if not vectors.sum().isfinite():
+                raise NomacError(f"The input of layer {name!r} has NaN or infinity on the calibration data.")
+            if vectors.numel():
+                observers[name](vectors)
 
     replay.catch_up()
     with ExitStack() as hooks:

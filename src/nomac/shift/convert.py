@@ -52,12 +52,11 @@ def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
         if settings.refine:
             with job.pager.repeating():
                 job.record.totals["refined"] = refine(job, settings.seed)
-    job.measure_fit()
+    job.measure_fit(partial(costs.counting, job.model, totals=job.record.totals))
     _note_thin_data(job, settings)
     job.record.totals |= {
         "bits": costs.bits_per_weight(layers.values()),
         "bytes": dict(costs.stored_bytes(layers.values())),
-        "multiplications": costs.multiplications(job.model, job.example),
     }
     return job.finish()
 

@@ -1,8 +1,8 @@
 """What a converted model stores, and the multiplications that it still needs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -38,10 +38,12 @@ def bits_per_weight(layers: Iterable[ShiftLayer]) -> float:
     return 8 * stored_bytes(layers).total() / weight_count(layers)
 
 
-def multiplications(model: nn.Module, example: Batch | None) -> dict[str, Any]:
-    """Counted on one sample, for each token if it is text. With no sample, for one vector through each layer.
+@contextmanager
+def counting(model: nn.Module, batch: Batch | None, totals: dict[str, Any]) -> Iterator[None]:
+    """Adds to `totals` the multiplications of the batch's run within, for each token if it is text, or each sample.
 
-    Norms and activation functions are the same before and after, and are left out.
+    With no batch, they are of one vector through each layer. Norms and activation functions are the same before and
+    after, and are left out.
     """
     counts: Counter[str] = Counter()
     converted = set(converted_layers(model).values())
@@ -63,23 +65,16 @@ def multiplications(model: nn.Module, example: Batch | None) -> dict[str, Any]:
 
     layers = [module for module in model.modules() if module in converted or is_matrix(module)]
     unit, units = "vector", 1
-    if example is None:
+    if batch is not None:
+        ids = batch.kwargs.get("input_ids")
+        unit, units = ("sample", len(batch)) if ids is None else ("token", ids.numel())
+    with ExitStack() as hooks, _Attention(counts.update):
         for layer in layers:
-            count(layer, 1)
-    else:
-        example = example.take(slice(1))
-        ids = example.kwargs.get("input_ids")
-        unit, units = ("sample", 1) if ids is None else ("token", ids.numel())
-        with ExitStack() as hooks, torch.no_grad(), _Attention(counts.update):
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_hook(called))
-            example.run(model)
+            hooks.enter_context(layer.register_forward_hook(called)) if batch is not None else count(layer, 1)
+        yield
     original = counts.pop("original") + counts["attention"]
-    return {
-        "per": unit,
-        "original": original / units,
-        "remaining": {k: v / units for k, v in counts.items() if v},
-    }
+    remaining = {use: total / units for use, total in counts.items() if total}
+    totals["multiplications"] = {"per": unit, "original": original / units, "remaining": remaining}
 
 
 class _Attention(TorchFunctionMode):

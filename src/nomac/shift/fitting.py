@@ -90,7 +90,9 @@ class Fitting:
         self, formats: list[Format], centred: bool, step: float | None, relative_step: float
     ) -> list[PackedMatrix]:
         transform, moments, method = self.preconditioner, self.moments, self.settings.method
-        gram = transform.gram(moments.covariance if centred else moments.gram) if moments and method != "geo" else None
+        gram = None
+        if moments and method != "geo":
+            gram = transform.gram(moments.covariance.clone() if centred else moments.gram)
         grouped = method != "joint" or not self.settings.hadamard
         solver = None
         if method == "joint":

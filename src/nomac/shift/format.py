@@ -16,6 +16,7 @@ So b2 is orthogonal to b1 and equally long. With a group's integer scales (c1, c
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -110,23 +111,24 @@ class Pairs:
 
     def bases(self, format: Format) -> tuple[NDArray[np.int16], NDArray[np.int16]]:
         """b1 and b2 in lane order, each [rows, width]."""
-        levels = np.array(format.levels, np.int16)
-        first, second = levels[self.first], levels[self.second]
-        sign = np.where(self.negative, -1, 1).astype(np.int16) * (format.bases - 1)
-
-        def in_lane_order(low: NDArray, high: NDArray) -> NDArray[np.int16]:
-            return np.concatenate([low, exchange(high, self.strides)], -1).reshape(len(low), -1)
-
-        return in_lane_order(first, second), in_lane_order(sign * second, -sign * first)
+        b1, b2 = np.empty((2, *self.strides.shape, BLOCK), np.int16)
+        fields = map(np.ascontiguousarray, vars(self).values())
+        _expand(*fields, np.array(format.levels, np.int16), format.bases - 1, b1, b2)
+        return b1.reshape(len(b1), -1), b2.reshape(len(b2), -1)
 
 
-def exchange(high: NDArray, strides: NDArray[np.uint8]) -> NDArray:
-    """Take the upper 16 lanes of each micro-block from lane order to pair order, or back."""
-    blocks, out = high.reshape(-1, PAIRS), np.empty((strides.size, PAIRS), high.dtype)
-    for stride in range(PAIRS):
-        (chosen,) = np.nonzero(strides.ravel() == stride)
-        out[chosen] = blocks.take(chosen, 0)[:, np.arange(PAIRS) ^ stride]
-    return out.reshape(high.shape)
+@numba.njit(cache=True)
+def _expand(
+    first: NDArray, second: NDArray, negative: NDArray, strides: NDArray, levels: NDArray, unit: int,
+    b1: NDArray, b2: NDArray,
+) -> None:  # fmt: skip
+    for row in range(len(strides)):
+        for block in range(strides.shape[1]):
+            for i in range(PAIRS):
+                j, e = np.uint64(PAIRS + (i ^ strides[row, block])), unit * (1 - 2 * negative[row, block, i])
+                low, high = levels[first[row, block, i]], levels[second[row, block, i]]
+                b1[row, block, i], b1[row, block, j] = low, high
+                b2[row, block, i], b2[row, block, j] = e * high, -e * low
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from nomac.shift.format import BLOCK, GROUP, PAIRS, Format, PackedMatrix, Pairs,
 
 _RIDGE = 1e-2
 _CHUNK = 2**22  # elements of `ref`'s normal equations to hold at once
+_CACHED_ROWS = 256
 
 
 def smoothing(magnitude: Tensor) -> Tensor:
@@ -52,6 +53,7 @@ def refit(weight: Tensor, gram: Tensor, pairs: Pairs, format: Format, scales: Te
     pull = product(F.pad(weight, padding), gram)
     bases = [F.pad(torch.from_numpy(basis), padding).view(rows, groups, GROUP) for basis in pairs.bases(format)]
     size = max(1, _CHUNK // (2 * groups * max(2 * groups, GROUP)))
+    size = min(size, _CACHED_ROWS) if gram.is_cpu else size
     parts = zip(
         pull.split(size),
         torch.stack(bases, 2).to(gram.device).split(size),

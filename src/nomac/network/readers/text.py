@@ -1,9 +1,11 @@
 """Running text, cut into windows."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from charset_normalizer import from_path
 
@@ -41,7 +43,7 @@ def window_batches(path: Path, text: str, tokenizer: Any, samples: int | None, l
     parts = [tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"] for piece in pieces]
     # A model trained with a start token in front of every text misbehaves without one.
     start = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else []
-    tokens = torch.tensor([token for part in parts for token in part])
+    tokens = torch.from_numpy(np.fromiter(chain(*parts), np.int64))
     size = min(length - len(start), len(tokens))
     if size + len(start) < 2:
         raise NomacError(f"{path} has fewer than two tokens.")
