@@ -67,6 +67,11 @@ def test_a_dying_rank_ends_the_job_and_it_resumes(folders, text, tmp_path):
     assert json.loads(run.stdout)["totals"]["fit"]["kl"] == pytest.approx(wanted, rel=0.2)
     assert nomac.load(tmp_path / "out").nomac.samples == json.loads(run.stdout)["samples"]
 
+    blocks = set((tmp_path / "work").iterdir())
+    alone = nomac.quantize(folders["llama"], text, work_dir=tmp_path / "work")
+    assert set((tmp_path / "work").iterdir()) == blocks
+    torch.testing.assert_close(alone.state_dict(), nomac.load(tmp_path / "out").state_dict(), rtol=0, atol=0)
+
 
 def test_what_cannot_be_shared_is_refused():
     with pytest.raises(nomac.NomacError, match="needs torchrun"):

@@ -53,6 +53,21 @@ def test_ref_keeps_the_bases_and_lowers_the_output_error():
     assert loss(weight, ref, gram).sum() < 0.97 * loss(weight, geo, gram).sum()
 
 
+def test_ref_solves_each_rows_ridge_regression():
+    weight, gram = gaussian(300, 288), correlated(288)
+    geo = orp.solve(weight, Format())
+    start = torch.from_numpy(geo.scales * geo.steps[:, None, None])
+    found = orp.refit(weight, gram, geo.pairs, Format(), start).flatten(1)
+    bases, groups = torch.tensor(np.stack(geo.pairs.bases(Format()), 1)), torch.arange(288) // 128
+    columns = (bases[:, None] * (groups == torch.arange(3)[:, None, None])).flatten(1, 2).double()
+    normal = columns @ gram.double() @ columns.mT
+    ridge = 0.01 * normal.diagonal(dim1=1, dim2=2)
+    target = (columns @ (weight @ gram).double()[..., None])[..., 0] + ridge * start.flatten(1)
+    torch.testing.assert_close(
+        found, torch.linalg.solve(normal + ridge.diag_embed(), target).float(), atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize(("lattice", "bases"), list(itertools.product(LATTICES, (1, 2))))
 def test_joint_reaches_the_figures_that_mixed_widths_plan_with(lattice, bases):
     weight = gaussian(256, 512)

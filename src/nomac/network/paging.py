@@ -44,10 +44,12 @@ class Pager(QuickProducts):
                 module.before_use = self._use
             elif module not in converted:
                 self._weights |= {id(t): t for t in (*module.parameters(recurse=False), *module.buffers(recurse=False))}
-        # A block runs on every batch in turn, so it should stay in memory whole.
+        # A block runs on every batch in turn, after the embeddings, so all of those should stay in memory whole.
+        tables = sum(module.weight.nbytes for module in model.modules() if isinstance(module, nn.Embedding))
+        beside = max(mapped.ALLOWANCE, tables + mapped.ALLOWANCE // 4)
         for name in find_blocks(model):
             size = sum(parameter.nbytes for parameter in model.get_submodule(name).parameters())
-            self._allowance = max(self._allowance, size + mapped.ALLOWANCE)
+            self._allowance = max(self._allowance, size + beside)
         return self
 
     @contextmanager

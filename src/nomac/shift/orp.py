@@ -48,35 +48,39 @@ def with_scales(pairs: Pairs, format: Format, scales: Tensor) -> PackedMatrix:
 
 def refit(weight: Tensor, gram: Tensor, pairs: Pairs, format: Format, scales: Tensor) -> Tensor:
     """Better `scales` for the same bases, by ridge regression on the inputs."""
-    (rows, groups, _), padding = scales.shape, (0, -weight.shape[1] % GROUP)
+    groups, padding = scales.shape[1], (0, -weight.shape[1] % GROUP)
     gram = F.pad(gram, padding * 2) if any(padding) else gram
-    pull = product(F.pad(weight, padding), gram)
-    bases = [F.pad(torch.from_numpy(basis), padding).view(rows, groups, GROUP) for basis in pairs.bases(format)]
-    size = max(1, _CHUNK // (2 * groups * max(2 * groups, GROUP)))
+    size = max(1, _CHUNK // (3 * groups * max(3 * groups, GROUP)))
     size = min(size, _CACHED_ROWS) if gram.is_cpu else size
-    parts = zip(
-        pull.split(size),
-        torch.stack(bases, 2).to(gram.device).split(size),
-        scales.to(gram.device).split(size),
-        strict=True,
-    )
-    return torch.cat([_regress(gram, wanted, own.float(), start) for wanted, own, start in parts])
+    # Of each group's rows, the part up to the diagonal, dense. Together they are half of the matrix.
+    strips = [gram[end - GROUP : end, :end].contiguous() for end in range(GROUP, len(gram) + 1, GROUP)]
+    found, vectors = [], gram.new_zeros(min(size, len(weight)), 3, len(gram))
+    whole = (*map(torch.from_numpy, pairs.bases(format)), weight, scales.to(gram.device))
+    for *parts, start in zip(*(each.split(size) for each in whole), strict=True):
+        for index, part in enumerate(parts):
+            vectors[: len(part), index, : part.shape[1]] = part
+        found.append(_regress(_inner_products(strips, vectors[: len(start)].view(-1, 3, groups, GROUP)), start))
+    return torch.cat(found)
 
 
-def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tensor:
-    """Minimise (w - A c)^T G (w - A c) + ridge |c - c_0|^2 for each row. A's columns are its groups' bases."""
-    rows, groups = scales.shape[:2]
-    normal = gram.new_zeros(rows, groups, 2, groups, 2)
-    for group in range(groups):
-        start, end = group * GROUP, (group + 1) * GROUP
-        image = product(bases[:, group].flatten(0, 1), gram[:end, start:end]).view(rows, 2, group + 1, GROUP)
+def _inner_products(strips: list[Tensor], vectors: Tensor) -> Tensor:
+    """u^T G v, as [rows, groups, 3, groups, 3], for each group's part of a row's b1, b2 and w."""
+    rows, _, groups, _ = vectors.shape
+    out = vectors.new_empty(rows, groups, 3, groups, 3)
+    for group, strip in enumerate(strips):
+        image = product(vectors[:, :, group].reshape(-1, GROUP), strip.T).view(rows, 3, group + 1, GROUP)
         if image.is_cpu:
-            _overlaps(image.numpy(), bases.numpy(), normal[:, group].numpy())
+            _overlaps(image.numpy(), vectors.numpy(), out[:, group].numpy())
         else:
-            normal[:, group, :, : group + 1] = torch.linalg.vecdot(image[..., None, :], bases[:, None, : group + 1])
-    normal = normal.view(rows, 2 * groups, 2 * groups).double()
-    normal = normal.tril() + normal.tril(-1).mT
-    target = torch.linalg.vecdot(bases, pull.view(rows, groups, 1, GROUP)).flatten(1)
+            out[:, group, :, : group + 1] = torch.einsum("rugi,rvgi->rugv", image, vectors[:, :, : group + 1])
+    lower = torch.ones(groups, groups, dtype=torch.bool, device=out.device).tril()[:, None, :, None]
+    return torch.where(lower, out, out.permute(0, 3, 4, 1, 2))
+
+
+def _regress(products: Tensor, scales: Tensor) -> Tensor:
+    """Minimise (w - A c)^T G (w - A c) + ridge |c - c_0|^2 for each row. A's columns are its groups' bases."""
+    normal = products[:, :, :2, :, :2].double().flatten(3).flatten(1, 2)
+    target = products[:, :, :2, :, 2].double().sum(3).flatten(1)
     diagonal = normal.diagonal(dim1=1, dim2=2)
     ridge = _RIDGE * diagonal + 1e-6 * diagonal.mean(1, keepdim=True) + 1e-30
     diagonal += ridge
@@ -84,16 +88,17 @@ def _regress(gram: Tensor, pull: Tensor, bases: Tensor, scales: Tensor) -> Tenso
 
 
 @numba.njit(cache=True, parallel=True, fastmath=True)
-def _overlaps(image: Floats, bases: Floats, out: Floats) -> None:
-    """That `vecdot`, without its large temporary."""
+def _overlaps(image: Floats, vectors: Floats, out: Floats) -> None:
+    """That `einsum`, without its copies."""
     for row in numba.prange(len(image)):
-        for group in range(image.shape[2]):
-            for own in range(2):
-                first = second = np.float32(0)
+        for own in range(3):
+            for group in range(image.shape[2]):
+                first = second = third = np.float32(0)
                 for i in range(GROUP):
-                    first += image[row, own, group, i] * bases[row, group, 0, i]
-                    second += image[row, own, group, i] * bases[row, group, 1, i]
-                out[row, own, group, 0], out[row, own, group, 1] = first, second
+                    first += image[row, own, group, i] * vectors[row, 0, group, i]
+                    second += image[row, own, group, i] * vectors[row, 1, group, i]
+                    third += image[row, own, group, i] * vectors[row, 2, group, i]
+                out[row, own, group, 0], out[row, own, group, 1], out[row, own, group, 2] = first, second, third
 
 
 @numba.njit(cache=True, parallel=True)
