@@ -74,6 +74,12 @@ def test_convolutions(convert, layer, shape, tmp_path):
     assert reloaded(model, tmp_path, layer())(x).equal(model(x))
 
 
+def test_a_large_batch_of_images_gives_each_its_own_output():
+    torch.manual_seed(0)
+    model, x = nomac.quantize(nn.Conv2d(16, 4, 3, padding=1)), torch.randn(7, 16, 48, 48)
+    assert model(x).equal(torch.stack([model(image) for image in x]))
+
+
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_torch_attention_runs_converted(convert, batch_first, tmp_path):
     def build():

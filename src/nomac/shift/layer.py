@@ -1,5 +1,6 @@
 """A layer that holds packed ORP weights and runs on the integer kernel."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from nomac.shift.format import GROUP, Format, PackedMatrix, activation_limit, pa
 from nomac.shift.kernels import Inputs, cpu
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16)
+_CACHED = 2**20  # values
 
 
 class ShiftLayer(MatrixLayer):
@@ -89,7 +91,13 @@ class ShiftLayer(MatrixLayer):
     def compute(self, input: Tensor) -> Tensor:
         if self.takes_directly(input):
             return self.kernel(input.device)(input.contiguous(), 1, input.shape[:-1])
-        return super().compute(input)
+        window, compute = self.geometry.window, super().compute
+        if window and input.is_cpu and input.ndim == len(window.size) + 2 and input.numel():
+            # A few samples at a time, so that their windows stay in the cache.
+            samples = _CACHED * math.prod(window.stride) // (input[0].numel() * math.prod(window.size))
+            if samples < len(input):
+                return torch.cat([compute(part) for part in input.split(max(1, samples))])
+        return compute(input)
 
     def takes_directly(self, input: Tensor) -> bool:
         """Decoding is bound by the Python around each product, so plain vectors go straight to the kernel."""
