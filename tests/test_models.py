@@ -76,7 +76,7 @@ def test_convolutions(convert, layer, shape, tmp_path):
 
 def test_a_large_batch_of_images_gives_each_its_own_output():
     torch.manual_seed(0)
-    model, x = nomac.quantize(nn.Conv2d(16, 4, 3, padding=1)), torch.randn(7, 16, 48, 48)
+    model, x = nomac.quantize(nn.Conv2d(16, 4, 3, padding=1)), torch.randn(7, 16, 96, 96)
     assert model(x).equal(torch.stack([model(image) for image in x]))
 
 

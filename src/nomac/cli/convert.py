@@ -14,6 +14,7 @@ def convert(verb: str, output: Path, as_json: bool, *args: Any, work_dir: Path |
     import nomac
     from nomac.checkpoint import check_output
     from nomac.network.device import choose_device
+    from nomac.network.mapped import keep_heap
     from nomac.network.ranks import ALONE, join
     from nomac.record import record_of
     from nomac.summary import describe
@@ -23,6 +24,7 @@ def convert(verb: str, output: Path, as_json: bool, *args: Any, work_dir: Path |
     work_dir = work_dir or own_folder
     if work_dir.resolve().is_relative_to(output.resolve()):
         raise NomacError(f"--work-dir must lie outside {output}, which is replaced at the end.")
+    keep_heap()
     try:
         model = getattr(nomac, verb)(*args, **options, work_dir=work_dir, distributed=under_torchrun())
         if speaks():

@@ -31,12 +31,13 @@ def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> Tensor:
         return channels.sum(1)
     # Each channel is rounded to a byte. Of 1024 values the largest is at most 32 times their RMS, so that adds at
     # most 0.5 % to the channel's power, and usually 0.05 %. The solvers damp by 1 %.
-    total = torch.zeros_like(origin)
+    total, room = torch.zeros_like(origin), torch.empty(PANEL * len(gram), dtype=torch.int32)
     for part in x.split(_TOKENS):
         rounded, steps = torch.empty(part.shape, dtype=torch.int8), np.empty(len(gram), np.float32)
         _round(part.numpy(), origin.numpy(), rounded.numpy(), steps, total.numpy(), threads())
         for start in starts:
-            sums = torch._int_mm(rounded[:, start : start + PANEL].T, rounded[:, : start + PANEL])
+            rows, columns = rounded[:, start : start + PANEL].T, rounded[:, : start + PANEL]
+            sums = torch._int_mm(rows, columns, out=room[: len(rows) * columns.shape[1]].view(len(rows), -1))
             _add_scaled(sums.numpy(), steps, start, gram.numpy())
     return total
 

@@ -18,6 +18,8 @@ from torch import Tensor, UntypedStorage
 
 ALLOWANCE = 2**26  # bytes that are not worth handing back
 
+_GLIBC = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # A private mapping of a file in which nothing was written. Dropping a written page would lose it.
 _UNWRITTEN = re.compile(
     rb"^(\w+)-(\w+) ...p \w+ \S+ [1-9].*\n(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB", re.M
@@ -49,9 +51,20 @@ def trim(allowance: int = ALLOWANCE) -> None:
         first = bisect.bisect_left(alive, start, key=UntypedStorage.data_ptr)
         if first < len(alive) and alive[first].data_ptr() < end:
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-    if hasattr(libc, "malloc_trim"):  # glibc also sits on freed memory: 200 MB after tokenizing a book.
-        libc.malloc_trim(0)
+    trim_heap()
     _floor = _resident()
+
+
+def trim_heap() -> None:
+    """glibc also sits on freed memory: 200 MB after tokenizing a book."""
+    if _GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_heap() -> None:
+    """From now on, freed memory stays until a trim. Otherwise the kernel clears new pages for each large tensor."""
+    for option, size in ((_M_TRIM_THRESHOLD, 2**28), (_M_MMAP_THRESHOLD, 2**25)) if _GLIBC else ():
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def trimming(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -73,9 +73,8 @@ ALONE = Ranks()
 
 def join(device: torch.device) -> Ranks:
     """The ranks of the process group that the program started, or else of torchrun's environment."""
-    # gloo's threads need the GIL to let go of their last tensors, and abort an interpreter that is shutting down.
-    atexit.unregister(time.sleep)
-    atexit.register(time.sleep, 0.5)
+    atexit.unregister(_linger)
+    atexit.register(_linger)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -88,6 +87,11 @@ def join(device: torch.device) -> Ranks:
         # NCCL alone cannot exchange the tensors that stay on the CPU.
         group = None if "gloo" in dist.get_backend_config() else dist.new_group(backend=backend)
     return Ranks(dist.get_rank(), dist.get_world_size(), os.environ.get("LOCAL_RANK", "0") == "0", group)
+
+
+def _linger() -> None:
+    """gloo's threads need the GIL to let go of their last tensors, and abort an interpreter that is shutting down."""
+    time.sleep(0.5)
 
 
 def _leave() -> None:

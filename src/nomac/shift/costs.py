@@ -56,7 +56,7 @@ def counting(model: nn.Module, batch: Batch | None, totals: dict[str, Any]) -> I
             return
         # One for each input's step, and two for each output: the token's step and the row's.
         counts["scales"] += vectors * (shape.groups * layer.preconditioner.width + 2 * shape.outputs)
-        if layer.scales.numel() > 2:
+        if layer.grouped:
             counts["scales"] += vectors * layer.scales[..., : layer.format.bases].numel()
         counts["preconditioner"] += vectors * shape.groups * shape.width * layer.preconditioner.parts["scale"]
 

@@ -15,7 +15,7 @@ from nomac.shift.format import GROUP, Format, PackedMatrix, activation_limit, pa
 from nomac.shift.kernels import Inputs, cpu
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16)
-_CACHED = 2**20  # values
+_CACHED = 2**22  # values
 
 
 class ShiftLayer(MatrixLayer):
@@ -65,13 +65,17 @@ class ShiftLayer(MatrixLayer):
         return {
             "lattice": self.format.lattice,
             "bases": self.format.bases,
-            "grouped": self.scales.numel() > 2,
+            "grouped": self.grouped,
             "preconditioner": self.preconditioner.parts,
             "act_bits": self.act_bits,
             "static": self.input_step is not None,
             "clip": self.clip,
             "bias": self.bias is not None,
         }
+
+    @property
+    def grouped(self) -> bool:
+        return not self.matrix.shares_scales
 
     @property
     def matrix(self) -> PackedMatrix:
