@@ -2,7 +2,7 @@
 
 python benchmarks/scale.py DATA
 
-Every figure but those of the Python verbs is of a whole command. It writes about 10 GB of random models.
+Every figure but those of the Python verbs is of a whole command. It writes about 15 GB of random models.
 """
 
 import filecmp
@@ -190,7 +190,8 @@ if __name__ == "__main__":
             job = partial(seven_billion, "calibrate", blocks, "--samples=2", "--seq-len=256", flag)
             results.measure(f"7B's shape/{label}, {blocks} blocks", job)
     results.measure("Killed/SmolLM2-135M", killed)
-    results.measure("Ranks/7B's shape, 4 blocks", partial(ranks, partial(llama, 4)))
+    for blocks in (4, 8):
+        results.measure(f"Ranks/7B's shape, {blocks} blocks", partial(ranks, partial(llama, blocks)))
     results.measure("Ranks/SmolLM2-135M, 128 windows", partial(ranks, lambda: SMOLLM, "--samples=128"))
     for name, (command, size) in growing_commands().items():
         results.measure(f"Growth/{name}", partial(growth, command, size))
@@ -203,5 +204,8 @@ if __name__ == "__main__":
     columns = {"Sizes": lambda row: f"{row['size']} and {10 * row['size']}"}
     columns["Time"] = partial(both, index=0, style=duration)
     results.table("Growth/", columns | {"Peak MB": partial(both, index=1, style="{:.0f}".format)})
-    for name, times in results.saved().get("Python/2 and 20 layers", {}).items():
-        print(f"| {name} | {' | '.join(map(duration, times))} |")
+    if times := results.saved().get("Python/2 and 20 layers"):
+        print("| Python | 2 layers | 20 layers |\n| --- | --- | --- |")
+        print(
+            "\n".join(f"| {name} | {duration(small)} | {duration(large)} |" for name, (small, large) in times.items())
+        )
