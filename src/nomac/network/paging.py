@@ -30,7 +30,7 @@ class Pager(QuickProducts):
         self.device, self._rebuild = device, rebuild
         self._budget = _CPU_BUDGET if device.type == "cpu" else free_bytes(device) // 2
         self._allowance, self._spent = mapped.ALLOWANCE, 0
-        self._tables = 0  # bytes of embeddings
+        self._beside = mapped.ALLOWANCE  # mapped bytes to allow beside a block
         self._read = 0  # bytes since the last look at the mapped memory
         self._weights: dict[int, Tensor] = {}
         self._held: OrderedDict[Any, tuple[Tensor | MatrixLayer, int]] = OrderedDict()
@@ -47,11 +47,10 @@ class Pager(QuickProducts):
                 self._weights |= {id(t): t for t in (*module.parameters(recurse=False), *module.buffers(recurse=False))}
         # A block runs on every batch in turn, after the embeddings, so all of those should stay in memory whole.
         tables = sum(module.weight.nbytes for module in model.modules() if isinstance(module, nn.Embedding))
-        self._tables = max(self._tables, tables)
-        beside = max(mapped.ALLOWANCE, tables + mapped.ALLOWANCE // 4)
+        self._beside = max(self._beside, tables + mapped.ALLOWANCE // 4)
         for name in find_blocks(model):
             size = sum(parameter.nbytes for parameter in model.get_submodule(name).parameters())
-            self._allowance = max(self._allowance, size + beside)
+            self._allowance = max(self._allowance, size + self._beside)
         return self
 
     @contextmanager
@@ -66,7 +65,7 @@ class Pager(QuickProducts):
     def clear(self) -> None:
         """Let go of all that is held."""
         self._shrink(0)
-        mapped.trim(self._tables + mapped.ALLOWANCE // 2)
+        mapped.trim(self._beside)
         mapped.trim_heap()
 
     def close(self) -> None:

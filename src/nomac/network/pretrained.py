@@ -11,9 +11,6 @@ from nomac.errors import NomacError
 
 MANIFEST = "nomac.json"
 
-# The hub is asked once, so a model is saved with the processor that read its data.
-_fetched: set[tuple[Any, str]] = set()
-
 
 def is_pretrained(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
@@ -111,12 +108,10 @@ def load_processor(model: Any) -> Any:
         "input_ids": transformers.AutoTokenizer,
         "pixel_values": transformers.AutoImageProcessor,
     }.get(model.main_input_name, transformers.AutoProcessor)
-    source = (loader, model.name_or_path)
     try:
-        processor = loader.from_pretrained(source[1], trust_remote_code=False, local_files_only=source in _fetched)
+        processor = loader.from_pretrained(model.name_or_path, trust_remote_code=False)
     except (OSError, ValueError, ImportError):
         return None
-    _fetched.add(source)
     # With no tokenizer files, transformers makes one that knows only the special tokens.
     if loader is transformers.AutoTokenizer and len(processor) <= len(processor.all_special_ids) + 1:
         return None

@@ -64,13 +64,17 @@ def counting(model: nn.Module, batch: Batch | None, totals: dict[str, Any]) -> I
         count(layer, output.numel() // geometry_of(layer).outputs)
 
     layers = [module for module in model.modules() if module in converted or is_matrix(module)]
-    unit, units = "vector", 1
-    if batch is not None:
-        ids = batch.kwargs.get("input_ids")
-        unit, units = ("sample", len(batch)) if ids is None else ("token", ids.numel())
-    with ExitStack() as hooks, _Attention(counts.update):
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(called)) if batch is not None else count(layer, 1)
+    with ExitStack() as hooks:
+        if batch is None:
+            unit, units = "vector", 1
+            for layer in layers:
+                count(layer, 1)
+        else:
+            ids = batch.kwargs.get("input_ids")
+            unit, units = ("sample", len(batch)) if ids is None else ("token", ids.numel())
+            hooks.enter_context(_Attention(counts.update))
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(called))
         yield
     original = counts.pop("original") + counts["attention"]
     remaining = {use: total / units for use, total in counts.items() if total}

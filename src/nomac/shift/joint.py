@@ -129,7 +129,8 @@ def _factor(matrix: Tensor, ranks: Ranks) -> Tensor:
             explained += product(rows[:, start:].T.contiguous(), rows.contiguous().T)
         panel -= ranks.sum(explained)
         own = torch.linalg.cholesky(panel[:, start:].flip(0, 1)).flip(0, 1)
-        inverse = torch.linalg.solve_triangular(own.double(), torch.eye(len(own)).to(own.device).double(), upper=True)
+        # A product with the inverse is quicker than a triangular solve of the whole panel.
+        inverse = torch.linalg.inv(own.double())
         panel[:, :start] = product(inverse.float(), panel[:, :start].contiguous().T)
         panel[:, start:], matrix[start:end, end:] = own.T, 0
     return matrix
