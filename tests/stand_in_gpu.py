@@ -132,6 +132,10 @@ def install():
             return run(executor, *tree_map(lambda t: getattr(t, "inner", t), args), **kwargs)
 
     interpreter.GridExecutor.__call__ = launch
+    # The interpreter copies each argument to the host and back, and a reference cycle then keeps the storages alive
+    # until Python next collects garbage. A GPU's launch keeps nothing, and these tensors are on the host already.
+    interpreter.GridExecutor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *arguments: None
     device.GPU = NAME
     Factories().__enter__()
     return torch.device(NAME, 0)

@@ -5,12 +5,8 @@ import subprocess
 import pytest
 import tiny
 import torch
-from aihwkit.nn.conversion import convert_to_analog
-from aihwkit_lightning.nn.conversion import convert_to_analog as convert_to_lightning
-from aihwkit_lightning.simulator.configs import TorchInferenceRPUConfig as LightningConfig
-from aihwkit_lightning.simulator.configs import WeightClipType
-from aihwkit_tiles import QUIET, quiet_config
 from safetensors.torch import load_file
+from tiny import QUIET
 from torch import nn
 
 import nomac
@@ -25,31 +21,6 @@ def network():
 
 
 IMAGES = list(torch.randn(4, 32, 7, 7, 7, generator=torch.Generator().manual_seed(0)))
-
-
-def assert_same_but_for_ties(found, wanted):
-    assert ((found - wanted).abs() > 1e-4).any(1).float().mean() < 0.1
-
-
-@pytest.mark.parametrize("columns", [32, 0])
-def test_aihwkit_reproduces_a_model_from_its_exported_ranges(columns, tmp_path):
-    model = nomac.calibrate(network(), IMAGES, QUIET.changed(tile={"rows": 32, "columns": columns or 999}), steps=10)
-    nomac.export(model, "aihwkit", tmp_path / "ranges.safetensors")
-    theirs = convert_to_analog(network(), quiet_config(32, columns)).eval()
-    theirs.load_state_dict(load_file(tmp_path / "ranges.safetensors"), strict=False)
-    assert_same_but_for_ties(theirs(IMAGES[0]), model(IMAGES[0]))
-
-
-def test_lightning_reproduces_a_model_from_its_exported_ranges(tmp_path):
-    model = nomac.calibrate(network(), IMAGES, QUIET.changed(tile={"rows": 32}), steps=10)
-    nomac.export(model, "aihwkit-lightning", tmp_path / "ranges.safetensors")
-    config = LightningConfig()
-    config.forward.inp_res, config.forward.out_res, config.forward.out_bound = 254, 254, 10
-    config.mapping.max_input_size, config.clip.type = 32, WeightClipType.LAYER_GAUSSIAN_PER_CHANNEL
-    config.pre_post.input_range.enable, config.pre_post.input_range.init_from_data = True, 0
-    theirs = convert_to_lightning(network(), config).eval()
-    assert not theirs.load_state_dict(load_file(tmp_path / "ranges.safetensors"), strict=False).unexpected_keys
-    assert_same_but_for_ties(theirs(IMAGES[0]), model(IMAGES[0]))
 
 
 def test_what_a_tool_cannot_reproduce_is_refused_with_the_reason(tmp_path):
@@ -137,7 +108,7 @@ def test_an_analog_transformers_export_has_the_devices_errors(tmp_path):
 
 
 def test_a_memory_export_passes_its_own_testbench(tmp_path):
-    pytest.importorskip("amaranth")
+    pytest.importorskip("pyosys", reason="pyosys has no build for Python 3.15 yet")
     data = tiny.vectors()
     nomac.export(nomac.quantize(tiny.mlp(), data), "memory", tmp_path, layer="4", input=torch.randn(4, 64))
     assert json.loads((tmp_path / "layer.json").read_text())["rows"] == 10

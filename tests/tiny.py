@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
+from nomac.analog import load_hardware
 from nomac.network.metrics import main_output
 from nomac.shift.format import PackedMatrix, Pairs, pack
 
@@ -59,6 +60,13 @@ _BUILDS = {
     ),
 }
 ARCHITECTURES = list(_BUILDS)
+# Converters and nothing else.
+QUIET = load_hardware("standard").changed(
+    noise={"output": 0, "read": 0},
+    device={"kind": "ideal"},
+    wires={"model": "none"},
+    cells={"drift_compensation": False},
+)
 
 
 def build(name, **changes):

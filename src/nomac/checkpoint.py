@@ -122,7 +122,7 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
     try:
         fields = json.loads(file.read_bytes())
         newer = fields["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise NomacError(f"{file} is damaged or truncated.") from None
     if newer:
         raise NomacError(f"{path} has format {fields['format']}, newer than this nomac's {FORMAT}. Upgrade nomac.")

@@ -2,17 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
 
-T = TypeVar("T")
-
 console = Console(stderr=True)
 
 
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     if not console.is_terminal or os.environ.get("LOCAL_RANK", "0") != "0":
         return iter(items)
     return iter(progress.track(items, description, total, console=console, transient=True))

@@ -23,7 +23,7 @@ class Record(BaseModel):
     layers: dict[str, dict[str, Any]] = {}  # figures of each converted layer
 
 
-def record_of(model: "nn.Module") -> Record:
+def record_of(model: nn.Module) -> Record:
     record = getattr(model, "nomac", None)
     if not isinstance(record, Record):
         raise NomacError("This model is not converted. Pass the result of nomac.quantize, calibrate or load.")

@@ -3,7 +3,7 @@ import copy
 import pytest
 import tiny
 import torch
-from aihwkit_tiles import QUIET
+from tiny import QUIET
 from torch import nn
 
 import nomac

@@ -1,8 +1,8 @@
 import pytest
 import tiny
 import torch
-from aihwkit_tiles import QUIET
 from scipy import stats
+from tiny import QUIET
 from torch import nn
 
 import nomac

@@ -1,5 +1,6 @@
 """Every job on the GPU, against the same job on the CPU. The models are very small, as the interpreter is slow."""
 
+import gc
 import json
 
 import pytest
@@ -101,7 +102,11 @@ def test_a_model_larger_than_the_gpu_streams_through_it(gpu, verb, options, monk
     def run():
         counter = torch.cuda if gpu.type == "cuda" else stand_in_gpu.module
         counter.reset_peak_memory_stats()
-        before, model = counter.memory_allocated(), verb(original, data, **options)
+        gc.disable()  # Memory must be freed when its last use ends, and not by a later collection.
+        try:
+            before, model = counter.memory_allocated(), verb(original, data, **options)
+        finally:
+            gc.enable()
         return model.state_dict(), counter.max_memory_allocated() - before
 
     wanted, whole = run()

@@ -109,7 +109,7 @@ def test_analog_gradients_match(gpu, groups):
         knobs = [own, *(t.requires_grad_() for t in (layer.input_range, layer.adc_range, layer.column_top))]
         loss = (layer(own.to(device)) - source(x).detach().to(device)).square().sum()
         gradients.append(torch.autograd.grad(loss, knobs))
-    assert max(map(distance, *gradients)) < 0.05
+    assert max(map(distance, *gradients, strict=True)) < 0.05
 
 
 def test_the_kernels_compile_for_an_h100():

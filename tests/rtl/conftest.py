@@ -3,6 +3,8 @@ import gzip
 import pytest
 from rtl.toy_library import TEXT
 
+pytest.importorskip("pyosys", reason="pyosys has no build for Python 3.15 yet")
+
 
 @pytest.fixture(scope="session")
 def liberty_file(tmp_path_factory):

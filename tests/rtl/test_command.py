@@ -108,5 +108,5 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyosys", None)
-    with pytest.raises(NomacError, match=r'needs pyosys.*pip install "\.\[rtl\]"'):
+    with pytest.raises(NomacError, match=r'needs pyosys.*pip install "\.\[rtl\]".*Python 3\.14'):
         importlib.reload(nomac.rtl)

@@ -62,7 +62,7 @@ class Bench:
                     saved["job"],
                     {tile: float(alpha) for tile, alpha in saved["ranges"].items()},
                 )
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except ValueError, KeyError, TypeError, AttributeError:
                 raise NomacError(f"{self.journal} is not a nomac journal. Name another file.") from None
             if job != self._job:
                 raise NomacError(f"{self.journal} is the journal of another model or method. Name another file.")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nomac.analog.noise import Noise
 
-DEVICES: dict[str, type["Device"]] = {}
+DEVICES: dict[str, type[Device]] = {}
 
 
 class Section(BaseModel):

@@ -106,7 +106,7 @@ class Hardware(Section):
     wires: Wires = Wires()
     variation: Variation = Variation()
 
-    def changed(self, **changes: Any) -> "Hardware":
+    def changed(self, **changes: Any) -> Hardware:
         """A validated copy. A section takes a dict of the keys to change: `changed(dac={"bits": 10})`."""
         fields = self.model_dump()
         for key, value in changes.items():

@@ -51,7 +51,7 @@ class AnalogLayer(MatrixLayer):
         self.reprogram()
 
     @classmethod
-    def empty(cls, source: nn.Module, name: str, hardware: Hardware, layout: dict[str, Any]) -> "AnalogLayer":
+    def empty(cls, source: nn.Module, name: str, hardware: Hardware, layout: dict[str, Any]) -> AnalogLayer:
         """A layer of the right shapes, for a state dict to fill."""
         parts = layout["preconditioner"]
         self = cls(source, name, hardware, parts and preconditioner_for(weight_of(source).shape[1], **parts))

@@ -38,5 +38,3 @@ def main() -> None:
         app(prog_name="nomac")
     except (NomacError, OSError) as error:
         sys.exit(f"Error: {error}")
-    finally:
-        gc.freeze()

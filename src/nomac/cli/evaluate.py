@@ -62,6 +62,6 @@ def _table(results: list[dict[str, Any]]) -> str:
         name = f"{result['hardware']} at {spoken(result['age'])}" if "hardware" in result else "shift"
         rows.append([name, *(cell(result, key) for key in keys)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = ["   ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows]
     seeds = f"; mean and standard deviation over {first['seeds']} seeds" if first.get("spread") else ""
     return "\n".join([*lines, f"{first['samples']} samples{seeds}."])

@@ -93,7 +93,7 @@ def _owned(folder: Path) -> set[str]:
     return _FILES if all((folder / name).is_file() for name in _FILES) else set()
 
 
-def _format(bits: int | None, bases: int | None, lattice: str | None) -> "Format":
+def _format(bits: int | None, bases: int | None, lattice: str | None) -> Format:
     from nomac.settings import ShiftSettings
     from nomac.shift.fitting import format_for
     from nomac.shift.format import LATTICES, Format
@@ -106,7 +106,7 @@ def _format(bits: int | None, bases: int | None, lattice: str | None) -> "Format
     return format
 
 
-def _gaussian(design: "Design") -> "Activity":
+def _gaussian(design: Design) -> Activity:
     """What a layer's weights and inputs come close to after the Hadamard step."""
     import torch
 
@@ -120,7 +120,7 @@ def _gaussian(design: "Design") -> "Activity":
     return matrix, (x / x.abs().amax(1, keepdim=True) * activation_limit(design.act_bits)).round().long().numpy()
 
 
-def real_layer(model: Any, name: str | None, data: Path) -> tuple[str, int, "Activity"]:
+def real_layer(model: Any, name: str | None, data: Path) -> tuple[str, int, Activity]:
     """A layer's name, its activations' bits, and its weights with its inputs on one sample of `data`."""
     from nomac.network import readers
     from nomac.network.matrix import find_layer

@@ -40,7 +40,7 @@ class Attention(nn.Module):
         if source._qkv_same_embed_dim:
             weights = source.in_proj_weight.chunk(3)
         biases = (None,) * 3 if source.in_proj_bias is None else source.in_proj_bias.chunk(3)
-        self.q_proj, self.k_proj, self.v_proj = map(_linear, weights, biases)
+        self.q_proj, self.k_proj, self.v_proj = map(_linear, weights, biases, strict=True)
         self.out_proj = _linear(source.out_proj.weight, source.out_proj.bias)
         self.eval()
 

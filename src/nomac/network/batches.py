@@ -36,20 +36,20 @@ class Batch:
         with self.pager or QuickProducts():
             return model(*self.args, **self.kwargs)
 
-    def on(self, pager: Pager) -> "Batch":
+    def on(self, pager: Pager) -> Batch:
         """On the pager's device, to run the models that it has adopted."""
         return replace(self._changed(lambda tensor: tensor.to(pager.device)), pager=pager)
 
-    def take(self, samples: slice) -> "Batch":
+    def take(self, samples: slice) -> Batch:
         """Some of the samples, for a batch whose tensors count them along their first axis."""
         count = len(self)
         return self._changed(lambda tensor: tensor[samples] if tensor.shape[:1] == (count,) else tensor)
 
-    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> Batch:
         args, kwargs, labels = tree_map_only(Tensor, change, (self.args, self.kwargs, self.labels))
         return replace(self, args=args, kwargs=kwargs, labels=labels)
 
-    def brief(self) -> "Batch":
+    def brief(self) -> Batch:
         """A cheap batch that takes the same path through the model."""
         text = {key: value for key, value in self.kwargs.items() if isinstance(value, Tensor)}
         if self.args or not set(text) <= {"input_ids", "attention_mask", "token_type_ids"}:

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,8 +18,6 @@ from nomac.network import mapped
 from nomac.network.matrix import MatrixLayer
 from nomac.network.ranks import Ranks
 
-Layer = TypeVar("Layer", bound=MatrixLayer)
-
 
 @dataclass(frozen=True)
 class Journal:
@@ -30,7 +28,7 @@ class Journal:
     ranks: Ranks
     figures: dict[str, dict[str, Any]]  # the record's, by layer, which are kept with the layers
 
-    def layers(
+    def layers[Layer: MatrixLayer](
         self, step: str, make: Callable[[], dict[str, Layer]], empty: Callable[[str, dict[str, Any]], Layer]
     ) -> dict[str, Layer]:
         """What `make` gives, or gave in an earlier run. `empty` builds a layer from its name and layout.
@@ -50,7 +48,7 @@ class Journal:
         except SafetensorError as error:
             raise NomacError(f"Cannot use {file}: {error}. Free some space, or delete that file.") from error
 
-    def _write(self, file: Path, layers: dict[str, Layer]) -> None:
+    def _write(self, file: Path, layers: Mapping[str, MatrixLayer]) -> None:
         tensors = {
             f"{name}/{key}": tensor.clone(memory_format=torch.contiguous_format)
             for name, layer in layers.items()
@@ -62,7 +60,7 @@ class Journal:
         with new_file(file) as draft:
             save_file(tensors, draft, {"layouts": json.dumps(layouts), "figures": json.dumps(figures)})
 
-    def _read(self, file: Path, empty: Callable[[str, dict[str, Any]], Layer]) -> dict[str, Layer]:
+    def _read[Layer: MatrixLayer](self, file: Path, empty: Callable[[str, dict[str, Any]], Layer]) -> dict[str, Layer]:
         with safe_open(file, "pt") as saved:
             self.figures.update(json.loads(saved.metadata()["figures"]))
             layers = {name: empty(name, layout) for name, layout in json.loads(saved.metadata()["layouts"]).items()}

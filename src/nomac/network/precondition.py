@@ -44,7 +44,7 @@ class Preconditioner(nn.Module):
     @classmethod
     def fit(
         cls, inputs: int, width: int, scale: Tensor | None, mean: Tensor | None, hadamard: bool, seed: int
-    ) -> "Preconditioner":
+    ) -> Preconditioner:
         """One that subtracts `mean` and divides by `scale`, in which infinity shuts a channel off."""
         self = cls(inputs, width, scale is not None, mean is not None, hadamard)
         gain = torch.ones(inputs) if scale is None else scale.min() / scale

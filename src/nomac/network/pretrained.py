@@ -110,7 +110,7 @@ def load_processor(model: Any) -> Any:
     }.get(model.main_input_name, transformers.AutoProcessor)
     try:
         processor = loader.from_pretrained(model.name_or_path, trust_remote_code=False)
-    except (OSError, ValueError, ImportError):
+    except OSError, ValueError, ImportError:
         return None
     # With no tokenizer files, transformers makes one that knows only the special tokens.
     if loader is transformers.AutoTokenizer and len(processor) <= len(processor.all_special_ids) + 1:

@@ -6,4 +6,7 @@ from nomac.errors import NomacError
 
 for _package in ("amaranth", "pyosys"):
     if find_spec(_package) is None:
-        raise NomacError(f'Hardware generation needs {_package}. Install it with: pip install ".[rtl]"')
+        raise NomacError(
+            f'Hardware generation needs {_package}. Install it with: pip install ".[rtl]". '
+            "For now that takes Python 3.14, as pyosys has no build for 3.15."
+        )

@@ -14,7 +14,7 @@ class Counter:
             m.d.sync += self.count.eq(Mux(self.last, 0, self.count + 1))
 
     @classmethod
-    def below(cls, m: Module, name: str, size: int, limit: Value | None = None) -> "Counter":
+    def below(cls, m: Module, name: str, size: int, limit: Value | None = None) -> Counter:
         """One that goes round `limit` values, or all `size`."""
         self = cls(m, name, size)
         m.d.comb += self.last.eq(self.count == (size if limit is None else limit) - 1)

@@ -27,7 +27,7 @@ class Cost:
     tops_per_watt: float | None = None
 
     @classmethod
-    def of(cls, netlist: Netlist) -> "Cost":
+    def of(cls, netlist: Netlist) -> Cost:
         registers = sum(gate.clocked for gate in netlist.gates)
         return cls(len(netlist.gates) - registers, registers, netlist.depth)
 

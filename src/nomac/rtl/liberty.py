@@ -28,16 +28,16 @@ class Group:
     kind: str
     name: str
     attributes: dict[str, str] = field(default_factory=dict)
-    groups: list["Group"] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
 
-    def all(self, kind: str) -> Iterator["Group"]:
+    def all(self, kind: str) -> Iterator[Group]:
         return (group for group in self.groups if group.kind == kind)
 
     def get(self, attribute: str, default: str = "") -> str:
         return self.attributes.get(attribute, default)
 
     @cached_property
-    def pins(self) -> dict[str, "Group"]:
+    def pins(self) -> dict[str, Group]:
         return {pin.name: pin for pin in self.all("pin")}
 
 

@@ -30,7 +30,7 @@ class Workload:
     activations: NDArray[np.int64]  # [tiles, tokens, lanes]
 
     @classmethod
-    def sample(cls, weights: Terms, x: NDArray[np.integer], lanes: int) -> "Workload":
+    def sample(cls, weights: Terms, x: NDArray[np.integer], lanes: int) -> Workload:
         """Tiles down the diagonal of `weights` [rows, width, ...], with tokens of `x` [tokens, width]."""
         rows, width = weights.shape[:2]
         tiles = np.arange(TILES)[:, None]

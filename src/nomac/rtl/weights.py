@@ -24,7 +24,7 @@ class Image:
     terms: Terms  # [rows, width, sums, digits]: what they decode to
     scales: NDArray[np.int8] | None = None  # [rows, groups, sums], for the scale stage
 
-    def padded(self, lanes: int) -> "Image":
+    def padded(self, lanes: int) -> Image:
         """With each row repeating itself to fill its last word. The activations there are zero."""
         width = self.terms.shape[1]
         inputs = np.arange(width + -width % lanes) % width
@@ -44,7 +44,7 @@ class ShiftWeights:
     grouped: bool = False
 
     @classmethod
-    def of(cls, matrix: PackedMatrix) -> "ShiftWeights":
+    def of(cls, matrix: PackedMatrix) -> ShiftWeights:
         """The smallest engine's, among those that can run `matrix`."""
         built_in = RATIO if matrix.format.bases == 2 else (1, 0)
         return cls(matrix.format, grouped=bool((matrix.scales != built_in).any()))

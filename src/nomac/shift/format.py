@@ -158,11 +158,11 @@ class PackedMatrix:
         """Whether c1 b1 + c2 b2 always fits a signed byte."""
         return bool(np.abs(self.scales.astype(np.int16)).sum(-1).max() * self.format.top <= 127)
 
-    def take(self, rows: slice) -> "PackedMatrix":
+    def take(self, rows: slice) -> PackedMatrix:
         scales = self.scales[rows] if len(self.scales) > 1 else self.scales
         return PackedMatrix(self.format, self.width, self.packed[rows].copy(), scales.copy(), self.steps[rows].copy())
 
-    def split(self, sizes: list[int]) -> list["PackedMatrix"]:
+    def split(self, sizes: list[int]) -> list[PackedMatrix]:
         return [self.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def integers(self, bases: int = 2) -> NDArray[np.int16]:

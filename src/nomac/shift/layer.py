@@ -48,7 +48,7 @@ class ShiftLayer(MatrixLayer):
         self._kernels: dict[torch.device, Any] = {}
 
     @classmethod
-    def empty(cls, source: nn.Module, layout: dict[str, Any]) -> "ShiftLayer":
+    def empty(cls, source: nn.Module, layout: dict[str, Any]) -> ShiftLayer:
         """A layer of the right shapes, for a state dict to fill."""
         rows, width = weight_of(source).shape
         format, padded = Format(layout["lattice"], layout["bases"]), padded_width(width)

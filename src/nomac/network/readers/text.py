@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from charset_normalizer import from_path
 
 from nomac.errors import NomacError
-
-T = TypeVar("T")
 
 LARGEST_FILE = 2**30
 _BATCH_TOKENS = 1024
@@ -30,7 +28,7 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def evenly(items: Sequence[T], count: int | None) -> list[T]:
+def evenly[T](items: Sequence[T], count: int | None) -> list[T]:
     count = min(count or len(items), len(items))
     return [items[index * len(items) // count] for index in range(count)]
 

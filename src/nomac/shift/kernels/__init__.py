@@ -19,6 +19,6 @@ class Inputs(NamedTuple):
     clip: float  # the share of a token's largest magnitude that its own step covers
 
     @classmethod
-    def exact(cls, width: int, act_bits: int) -> "Inputs":
+    def exact(cls, width: int, act_bits: int) -> Inputs:
         """For vectors that are integers already."""
         return cls(torch.zeros(width), torch.ones(width), 0, activation_limit(act_bits), 1.0, 1.0)

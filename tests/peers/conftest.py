@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("aihwkit", reason="aihwkit has no build for Python 3.15 yet")
