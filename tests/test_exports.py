@@ -13,16 +13,6 @@ import nomac
 from nomac.network.matrix import converted_layers
 
 
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(
-        nn.Conv2d(7, 4, 3), nn.Flatten(), nn.Linear(100, 70), nn.ReLU(), nn.Linear(70, 20), nn.Linear(20, 5)
-    )
-
-
-IMAGES = list(torch.randn(4, 32, 7, 7, 7, generator=torch.Generator().manual_seed(0)))
-
-
 def test_what_a_tool_cannot_reproduce_is_refused_with_the_reason(tmp_path):
     data, gpt2 = tiny.vectors(), tiny.build("gpt2")
     for model, to, reason in (

@@ -22,7 +22,7 @@ from nomac.network.gradients import backpropagate
 from nomac.network.job import Job
 from nomac.network.matmul import product
 from nomac.network.matrix import converted_layers
-from nomac.network.metrics import choose_metric
+from nomac.network.objectives import choose_metric
 from nomac.progress import track
 
 QUANTILES = (0.001, 0.25, 0.5, 0.75, 0.999)

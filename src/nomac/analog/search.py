@@ -10,7 +10,8 @@ from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError
 from nomac.network.batches import Batch
 from nomac.network.job import Job
-from nomac.network.metrics import Metric, choose_metric, positions
+from nomac.network.metrics import positions
+from nomac.network.objectives import Metric, choose_metric
 
 # A search meets other devices and noise than any evaluation, whose seeds lie below this.
 _SEARCH_SEEDS = 2**31

@@ -1,6 +1,5 @@
 """How far a converted model's output is from the float model's, and from the right answers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +8,6 @@ from torch import Tensor
 
 from nomac.errors import NomacError
 from nomac.network.batches import Batch, tensors_in
-
-# Takes the converted model's output, the float model's and the batch. Lower is better.
-Metric = Callable[[Any, Any, Batch], Any]
 
 
 def main_output(output: Any) -> Tensor:
@@ -92,21 +88,3 @@ def surprises(output: Any, batch: Batch) -> Tensor:
     real = batch.kwargs.get("attention_mask", torch.ones_like(tokens)).bool()
     scored = F.pad(real[:, 1:] & real[:, :-1], (0, 1)).flatten()
     return F.cross_entropy(logits.flatten(0, 1).float(), tokens.roll(-1, 1).flatten(), reduction="none")[scored]
-
-
-METRICS: dict[str, Metric] = {
-    "kl": kl,
-    "l2": l2,
-    "snr": negative_snr,
-    "accuracy": lambda output, _, batch: 1 - hits(output, batch).float().mean(),
-    "perplexity": lambda output, _, batch: surprises(output, batch).mean(),
-}
-
-
-def choose_metric(metric: str | Metric | None, reference: Any, batch: Batch) -> Metric:
-    """By default KL for a text model's logits, and otherwise l2.
-
-    A few images give KL almost nothing to go on, as it looks mostly at each one's top class. l2 uses every logit.
-    """
-    default = "kl" if has_logits(reference) and "input_ids" in batch.kwargs else "l2"
-    return metric if callable(metric) else METRICS[metric or default]

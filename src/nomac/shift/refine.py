@@ -15,7 +15,7 @@ from nomac.network.gradients import recomputing
 from nomac.network.job import Job
 from nomac.network.matmul import ROUGH
 from nomac.network.matrix import MatrixLayer, converted_layers
-from nomac.network.metrics import choose_metric
+from nomac.network.objectives import choose_metric
 from nomac.network.surgery import replace
 from nomac.progress import track
 from nomac.shift.layer import ShiftLayer
