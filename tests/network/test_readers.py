@@ -145,3 +145,11 @@ def test_image_labels_come_from_names_and_not_from_folder_order(folders, tmp_pat
     write(root, "n02/b.png", "not a picture")
     with pytest.raises(nomac.NomacError, match=r"b\.png is not a readable image"):
         read(root, model)
+
+
+def test_spare_samples_are_not_among_those_for_calibration(folders, text):
+    model = load_pretrained(folders["llama"])
+    (chosen,), (spare,) = readers.read_calibration(text, model, 4, 32, labelled=False)
+    assert (len(chosen), len(spare)) == (4, 16)
+    assert not (chosen.kwargs["input_ids"][:, None] == spare.kwargs["input_ids"]).all(-1).any()
+    assert readers.read_calibration(text, model, 10_000, 32, labelled=False)[1] == []

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from nomac.errors import NomacError
 from nomac.network.batches import Counted
 from nomac.network.readers.labels import class_indices, is_classifier
-from nomac.network.readers.text import evenly
+from nomac.network.readers.text import with_spare
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 _BATCH = 4
@@ -18,10 +18,17 @@ _BATCH = 4
 
 def image_batches(
     folder: Path, model: Any, processor: Any, samples: int | None, labelled: bool, names: Path | None
-) -> Counted:
-    files = evenly(sorted(_image_files(folder)), samples)
+) -> list[Counted]:
+    files = sorted(_image_files(folder))
     if not files:
         raise NomacError(f"{folder} has no images.")
+    parts = with_spare(len(files), samples, 4)
+    return [_batches(folder, [files[i] for i in part], model, processor, labelled, names) for part in parts]
+
+
+def _batches(
+    folder: Path, files: list[Path], model: Any, processor: Any, labelled: bool, names: Path | None
+) -> Counted:
     for file in files:
         open_image(file, decode=False)
 

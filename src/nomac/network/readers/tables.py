@@ -13,7 +13,7 @@ import torch
 
 from nomac.errors import NomacError
 from nomac.network.readers.labels import class_indices, is_classifier
-from nomac.network.readers.text import LARGEST_FILE, evenly, read_text
+from nomac.network.readers.text import LARGEST_FILE, read_text
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 
@@ -63,12 +63,11 @@ def row_batches(
     table: Table,
     model: Any,
     tokenizer: Any,
-    samples: int | None,
+    rows: list[int],
     length: int,
     labelled: bool,
     names: Path | None,
 ) -> Iterator[dict[str, Any]]:
-    rows = evenly(range(len(table.texts)), samples)
     columns = map(list, zip(*(table.texts[row] for row in rows), strict=True))
     encoded = dict(tokenizer(*columns, truncation=True, max_length=length))
     labels = None

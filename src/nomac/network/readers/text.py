@@ -1,6 +1,6 @@
 """Running text, cut into windows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,17 @@ def evenly[T](items: Sequence[T], count: int | None) -> list[T]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def window_batches(path: Path, text: str, tokenizer: Any, samples: int | None, length: int) -> Iterator[dict[str, Any]]:
+def with_spare(total: int, count: int | None, spare: int) -> tuple[list[int], list[int]]:
+    """`count` evenly spaced indices below `total`, and up to `spare` of the others."""
+    chosen = evenly(range(total), count)
+    others = sorted(set(range(total)) - set(chosen))
+    spare = min(spare, len(others))
+    return chosen, [others[(2 * part + 1) * len(others) // (2 * spare)] for part in range(spare)]
+
+
+def window_batches(
+    path: Path, text: str, tokenizer: Any, samples: int | None, length: int
+) -> list[list[dict[str, Any]]]:
     """Evenly spaced windows of `length` tokens. A text shorter than that is one window."""
     pieces = [text[start : start + _PIECE] for start in range(0, len(text), _PIECE)]
     if samples:
@@ -46,6 +56,8 @@ def window_batches(path: Path, text: str, tokenizer: Any, samples: int | None, l
     if size + len(start) < 2:
         raise NomacError(f"{path} has fewer than two tokens.")
     windows = tokens[: len(tokens) // size * size].view(-1, size)
-    windows = windows[evenly(range(len(windows)), samples)]
     windows = torch.cat([torch.tensor(start, dtype=torch.long).expand(len(windows), -1), windows], 1)
-    return ({"input_ids": batch} for batch in windows.split(max(1, _BATCH_TOKENS // length)))
+    return [
+        [{"input_ids": batch} for batch in windows[part].split(max(1, _BATCH_TOKENS // length)) if len(batch)]
+        for part in with_spare(len(windows), samples, max(1, 512 // length))
+    ]
