@@ -2,10 +2,15 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 from nomac.ages import spoken
 from nomac.record import Record
+
+_MOST_PATTERNS, _MOST_NUMBERS = 8, 6
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a whole part of a dotted name
 
 
 def headline(record: Record) -> list[str]:
@@ -40,20 +45,42 @@ def worst_layers(record: Record) -> list[tuple[str, dict[str, Any]]]:
     return sorted(record.layers.items(), key=lambda item: -(item[1]["error_share"] or 0))
 
 
+def some_of(names: Iterable[str], most: int = 4) -> str:
+    """Name the first few and count the rest, so that a line stays short however large the model is."""
+    names = list(names)
+    if len(names) <= most:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most} more"
+
+
 def left_in_float(record: Record) -> list[str]:
-    """A line for each reason. Layers whose names differ only in one number are named together."""
-    reasons: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    """A line for each reason. The record has every name."""
+    names_by_reason: dict[str, list[str]] = defaultdict(list)
     for name, reason in record.left_in_float.items():
-        before, number, after = [*re.split(r"(?<![^.])(\d+)(?![^.])", name, maxsplit=1), "", ""][:3]
-        reasons[reason][before, after].append(number)
+        names_by_reason[reason].append(name or "the model")
+    return [f"{some_of(_patterns(names), _MOST_PATTERNS)}: {reason}" for reason, names in names_by_reason.items()]
 
-    def together(before: str, after: str, numbers: list[str]) -> str:
-        return before + (numbers[0] if len(numbers) == 1 else "{" + ",".join(numbers) + "}") + after or "the model"
 
-    return [
-        f"{', '.join(together(*ends, numbers) for ends, numbers in names.items())}: {reason}"
-        for reason, names in reasons.items()
-    ]
+def _patterns(names: list[str]) -> list[str]:
+    """Join names that differ only in their first number, as in layers.{0,1,2}.router."""
+    numbers_by_ends: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name in names:
+        if number := _NUMBER.search(name):
+            numbers_by_ends[name[: number.start()], name[number.end() :]].append(number[0])
+        else:
+            numbers_by_ends[name, ""].append("")
+    return [before + _choice_of(numbers) + after for (before, after), numbers in numbers_by_ends.items()]
+
+
+def _choice_of(numbers: list[str]) -> str:
+    """A long run of numbers is written by its ends, as a shell does."""
+    if len(numbers) == 1:
+        return numbers[0]
+    if len(numbers) <= _MOST_NUMBERS:
+        return "{" + ",".join(numbers) + "}"
+    if all(int(later) == int(earlier) + 1 for earlier, later in pairwise(numbers)):
+        return "{" + f"{numbers[0]}..{numbers[-1]}" + "}"
+    return "{" + some_of(numbers, _MOST_NUMBERS) + "}"
 
 
 def describe(record: Record) -> str:

@@ -27,6 +27,7 @@ from nomac.network.statistics import observing
 from nomac.progress import track
 from nomac.record import record_of
 from nomac.settings import AnalogSettings
+from nomac.summary import some_of
 
 # greedy runs the model a few times for each tile, so unless `samples` is set it scores on this many vectors.
 _GREEDY_VECTORS, _CHIP_VECTORS = 2048, 512
@@ -195,7 +196,7 @@ def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: 
         reached = [layer.input_range.flatten() for layer in layers.values() if layer.input_range.any()]
         for name in unreached:
             layers[name].input_range.fill_(torch.cat(reached).median() if reached else 1)
-        job.record.notes.append(f"No sample reached {', '.join(unreached)}; each has the model's median range.")
+        job.record.notes.append(f"No sample reached {some_of(unreached)}; each has the model's median range.")
     for layer in layers.values():
         layer.configure(hardware, settings.seed)
     job.install(layers)
