@@ -1,5 +1,6 @@
 """`nomac.save` and `nomac.load`. `docs/checkpoint.md` describes the folder."""
 
+import copy
 import hashlib
 import json
 import os
@@ -17,7 +18,7 @@ from nomac.analog.hardware import Hardware
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError, validating
 from nomac.files import check_folder, new_folder
-from nomac.network import mapped, pretrained
+from nomac.network import identity, mapped, pretrained
 from nomac.network.matrix import converted_layers, is_matrix
 from nomac.network.pretrained import MANIFEST
 from nomac.network.surgery import mark_converted, replace, working_copy
@@ -28,6 +29,7 @@ FORMAT = 1
 # Not model.safetensors: from_pretrained must find no weights, or it would fill the converted layers at random.
 _TENSORS, _SHARD = "nomac.safetensors", "nomac-{:05}.safetensors"
 _SHARD_BYTES = 2**31
+_NAME_THE_REFERENCE = "Pass --reference with the folder of the float model, which its save_pretrained writes."
 
 
 class _Strict(BaseModel):
@@ -158,14 +160,45 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
 
 
 def load_with_original(path: Path, source: str | None = None) -> tuple[nn.Module, nn.Module]:
-    """A converted model and its float model, both in fp32, to measure one against the other."""
+    """A converted model and its float model, both in fp32, to measure one against the other.
+
+    `source` names the float model, if it is no longer where it was.
+    """
     model = load(path).float()
-    if not (source := source or record_of(model).source):
-        raise NomacError(f"{path} does not name its float model. Pass --reference to nomac eval.")
+    record = record_of(model)
+    if not (source := source or record.source):
+        raise NomacError(f"{path} does not name its float model. {_NAME_THE_REFERENCE}")
+    # Once the digest has proved the weights, the checkpoint's own config makes them the model that was converted.
+    config = copy.deepcopy(model.config) if record.origin else None
     try:
-        return model, pretrained.load_pretrained(source, type(model), torch.float32)
+        original = pretrained.load_pretrained(source, type(model), torch.float32, config)
     except NomacError as error:
-        raise NomacError(f"{error} If the float model has moved, pass --reference to nomac eval.") from None
+        raise NomacError(f"{error} {_NAME_THE_REFERENCE}") from None
+    if reason := reference_mismatch(model, original):
+        raise NomacError(
+            f"{source} is not the float model that {path} was converted from: {reason}. It may have been trained, "
+            f"saved again, or loaded from a subfolder or another revision. {_NAME_THE_REFERENCE}"
+        )
+    return model, original
+
+
+def check_reference(model: nn.Module, reference: nn.Module) -> None:
+    """Refuse a float model that is not the one that `model` was converted from. It reads all of its weights."""
+    if reason := reference_mismatch(model, reference):
+        raise NomacError(
+            f"The reference is not the float model that was converted: {reason}. "
+            "Pass the model that quantize or calibrate was given, as it was then."
+        )
+
+
+def reference_mismatch(model: nn.Module, reference: nn.Module) -> str | None:
+    """Why `reference` is not the float model of `model`. None if it is, or if the record has no digest to tell by."""
+    origin = record_of(model).origin
+    if origin is None:
+        return None
+    if setting := identity.changed_setting(model, reference):
+        return f"its config has another {setting}"
+    return None if identity.has_weights_of(reference, origin) else "its weights differ"
 
 
 def _write_tensors(tensors: dict[str, Tensor], folder: Path) -> dict[str, str]:

@@ -10,11 +10,25 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+Precision = Literal["float16", "bfloat16", "float32"]
+
+
+class Origin(BaseModel):
+    """What tells the float model from any other."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    digest: str  # the SHA-256 of its state dict
+    dtype: Precision  # the type that most of its float tensors had
+    other_dtypes: dict[str, Precision]  # the others, by name
+
+
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     target: Literal["shift", "analog"]
     source: str | None  # the float model's name or folder
+    origin: Origin | None = None  # Checkpoints of 0.2.1 have none.
     settings: dict[str, Any]
     samples: int  # how many it was calibrated on
     left_in_float: dict[str, str]  # each matrix's name, and why

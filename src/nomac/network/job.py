@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from importlib.metadata import version
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from nomac.files import check_file
 from nomac.network import mapped, metrics, readers, surgery
 from nomac.network.batches import Batch, batches_of, regroup, spread
 from nomac.network.device import choose_device
+from nomac.network.identity import origin_of
 from nomac.network.journal import Journal, fingerprint
 from nomac.network.matrix import MatrixLayer, converted_layers, weight_count
 from nomac.network.paging import Pager
@@ -155,12 +155,10 @@ def start(
         ).on(pager)
     layers, left = select(original, example, settings.include, settings.exclude, settings.include_head)
 
+    origin = origin_of(model)
     options, mark = settings.model_dump(mode="json"), ""
     if settings.work_dir or ranks.count > 1:
-        structure = ([(name, type(module)) for name, module in original.named_modules()], vars(original).get("config"))
-        described = (version("nomac"), options | {"device": None}, hardware, structure)
-        tensors = chain(original.parameters(), original.buffers(), *(batch.tensors for batch in batches))
-        mark = fingerprint(described, tensors, ranks)
+        mark = fingerprint(model, origin, batches, (options | {"device": None}, hardware), ranks)
 
     notes = []
     if not batches and causal and need != "none":
@@ -171,6 +169,7 @@ def start(
     record = Record(
         target=target,
         source=source_of(model),
+        origin=origin,
         settings=options | {"device": pager.device.type},
         samples=sum(map(len, batches)),
         left_in_float=left,

@@ -4,19 +4,24 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import nn
 
 from nomac.errors import NomacError
 from nomac.files import new_file
 from nomac.network import mapped
+from nomac.network.batches import Batch
+from nomac.network.identity import tensor_digest
 from nomac.network.matrix import MatrixLayer
 from nomac.network.ranks import Ranks
+from nomac.record import Origin
 
 
 @dataclass(frozen=True)
@@ -73,11 +78,14 @@ class Journal:
         return layers
 
 
-def fingerprint(description: object, tensors: Iterable[Tensor], ranks: Ranks) -> str:
-    digest = hashlib.sha256(repr(description).encode())
-    for tensor in mapped.trimming(tensors):
-        digest.update(repr((tensor.dtype, tensor.shape)).encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+def fingerprint(model: nn.Module, origin: Origin, batches: Iterable[Batch], options: object, ranks: Ranks) -> str:
+    """A name for all that decides a job's result. `origin` stands for the model's state dict."""
+    structure = ([(name, type(module)) for name, module in model.named_modules()], vars(model).get("config"))
+    digest = hashlib.sha256(repr((version("nomac"), options, origin, structure)).encode())
+    saved = model.state_dict().keys()
+    unsaved = [buffer for name, buffer in model.named_buffers() if name not in saved]
+    for tensor in chain(unsaved, *(batch.tensors for batch in batches)):
+        digest.update(tensor_digest(tensor))
     if len(ranks.concat(torch.tensor([list(digest.digest())])).unique(dim=0)) > 1:
         raise NomacError("The ranks were given different models, data or options. Give each rank all of the data.")
     return digest.hexdigest()[:16]

@@ -41,7 +41,7 @@ def model_class(name: str) -> Any:
     return kind
 
 
-def load_pretrained(name: str | Path, kind: Any = None, dtype: torch.dtype | None = None) -> Any:
+def load_pretrained(name: str | Path, kind: Any = None, dtype: torch.dtype | None = None, config: Any = None) -> Any:
     """A float model, as the class that saved it unless `kind` is given. No weight is left random."""
     if (Path(name) / MANIFEST).exists():
         raise NomacError(f"{name} is already converted. Start from the float model.")
@@ -50,12 +50,13 @@ def load_pretrained(name: str | Path, kind: Any = None, dtype: torch.dtype | Non
     import transformers
 
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = config or transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise NomacError("it is already quantized. Start from the float model.")
         kind = kind or (model_class(config.architectures[0]) if config.architectures else transformers.AutoModel)
         model, report = kind.from_pretrained(
             name,
+            config=config,
             dtype=dtype or "auto",
             use_safetensors=True,
             trust_remote_code=False,
