@@ -1,5 +1,6 @@
 """How far a converted model's output is from the float model's, and from the right answers."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from nomac.errors import NomacError
 from nomac.network.batches import Batch, tensors_in
 
+_AT_ONCE = 2**18  # values of an output to work on at a time, so that they stay in cache
+_RULED_OUT = -1e4  # Models rule a class out by giving it a logit at or below this.
+
 
 def main_output(output: Any) -> Tensor:
     """The logits, or else the first tensor that the model returns."""
@@ -17,7 +21,8 @@ def main_output(output: Any) -> Tensor:
         return logits
     if not (tensors := tensors_in(output)):
         raise NomacError(f"The model returns {type(output).__name__}, with no tensor to compare.")
-    return tensors[0]
+    # A model that was given labels puts its loss first.
+    return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
 
 
 def has_logits(output: Any) -> bool:
@@ -37,7 +42,7 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, reference: Tensor) -> Tensor:
-        total, rows = logits.new_zeros((), dtype=torch.float64), max(1, 2**18 // logits.shape[1])
+        total, rows = logits.new_zeros((), dtype=torch.float64), max(1, _AT_ONCE // logits.shape[1])
         ctx.gradient = torch.empty_like(logits) if ctx.needs_input_grad[0] else None
         for start in range(0, len(logits), rows):
             own, wanted = (x[start : start + rows].log_softmax(-1) for x in (logits, reference))
@@ -67,6 +72,59 @@ def negative_snr(output: Any, reference: Any, batch: Batch) -> Tensor:
     """Minus the output's signal-to-noise ratio, in dB."""
     signal = positions(reference, batch).square().sum(-1).mean()
     return 10 * torch.log10(l2(output, reference, batch).clamp(min=1e-30) / signal)
+
+
+def position_errors(own: Tensor, exact: Tensor, logits: bool) -> Tensor:
+    """For two outputs of [positions, features]: each position's squared error, squared size and KL, as three rows.
+
+    KL is zero unless the features are `logits`.
+    """
+    errors = own.new_zeros(3, len(own), dtype=torch.float32)
+    step = max(1, _AT_ONCE // own.shape[1])
+    for start in range(0, len(own), step):
+        part = slice(start, start + step)
+        found, wanted = own[part].float(), exact[part].float()
+        if logits:
+            log_wanted = wanted.log_softmax(1)
+            probability = log_wanted.exp()
+            log_ratio = log_wanted.sub_(found.log_softmax(1)).masked_fill_(probability == 0, 0)
+            errors[2, part] = log_ratio.mul_(probability).sum(1)
+        size = wanted.norm(dim=1)
+        if size.max() >= -_RULED_OUT:
+            # A class that both models rule out says nothing of the error, and would swamp the size.
+            ruled_out = (wanted <= _RULED_OUT) & (found == wanted)
+            found, wanted = found.masked_fill(ruled_out, 0), wanted.masked_fill(ruled_out, 0)
+            size = wanted.norm(dim=1)
+        errors[0, part] = (found - wanted).norm(dim=1).square()
+        errors[1, part] = size.square()
+    return errors
+
+
+def error_sums(output: Any, reference: Any, batch: Batch, logits: bool) -> Tensor:
+    """One batch's part of `error_figures`, on the CPU. Add up those of several batches, or of several ranks.
+
+    With `logits`, KL is measured too. This never raises: outputs that cannot be compared give no figure.
+    """
+    sums = torch.zeros(4, dtype=torch.float64)  # squared error, squared size, KL, and the positions that have a KL
+    try:
+        own, exact = main_output(output), main_output(reference)
+    except NomacError:
+        return sums
+    if own.shape != exact.shape:
+        return sums.fill_(math.nan)
+    if own.numel() and exact.is_floating_point():
+        own, exact = positions(own, batch, None), positions(exact, batch, None)
+        logits = logits and own.shape[1] > 1
+        sums[:3] = position_errors(own.detach(), exact.detach(), logits).cpu().double().sum(1)
+        sums[3] = len(own) if logits else 0
+    return sums
+
+
+def error_figures(sums: Tensor) -> dict[str, float]:
+    """The relative error `l2` and the mean `kl`, from the total of `error_sums`. Each is there only if it applies."""
+    error, size, divergence, count = sums
+    figures = {"l2": (error / size).sqrt(), "kl": divergence / count}
+    return {name: value.item() for name, value in figures.items() if value.isfinite()}
 
 
 def hits(output: Any, batch: Batch) -> Tensor:
