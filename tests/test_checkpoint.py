@@ -33,7 +33,12 @@ def saved(request, tmp_path_factory, folders, text):
 )
 def test_checkpoints_of_released_formats_still_open(folder):
     probe = load_file(folder / "probe.safetensors")
-    found = nomac.load(folder, tiny.mlp(40, 12, 6))(probe["input"])
+    own_model = None
+    if folder.name == "encoder-layer":
+        own_model = torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
+    elif not (folder / "config.json").exists():
+        own_model = tiny.mlp(40, 12, 6)
+    found = tiny.output(nomac.load(folder, own_model), probe["input"])
     # Another processor may round a sum to the other side of a converter's step.
     assert (found - probe["output"]).norm() < 0.02 * probe["output"].norm()
 
@@ -114,8 +119,11 @@ def test_other_files_are_never_lost(tmp_path):
     assert contents(tmp_path / "out") == before
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
-def test_a_failed_save_leaves_the_earlier_checkpoint_and_no_litter(failure, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "No space left on device"), nomac.NomacError)],
+)
+def test_a_failed_save_leaves_the_earlier_checkpoint_and_no_litter(failure, raised, tmp_path, monkeypatch):
     model = nomac.quantize(tiny.mlp())
     nomac.save(model, tmp_path / "out")
     before = contents(tmp_path / "out")
@@ -124,7 +132,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_and_no_litter(failure, tmp_
         raise failure
 
     monkeypatch.setattr(checkpoint, "_digest", fail)
-    with pytest.raises(type(failure)):
+    with pytest.raises(raised):
         nomac.save(model, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert contents(tmp_path / "out") == before
