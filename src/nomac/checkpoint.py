@@ -10,7 +10,6 @@ from typing import Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -94,10 +93,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             stored[place], tensors[name] = name, tensor
 
     with new_folder(Path(path), _owned) as folder:
-        try:
-            digests = _write_tensors(tensors, folder)
-        except SafetensorError as error:
-            raise NomacError(f"Cannot write {path}: {error}") from error
+        digests = _write_tensors(tensors, folder)
         architecture = pretrained.save_description(model, folder)
         manifest = Manifest(
             format=FORMAT,

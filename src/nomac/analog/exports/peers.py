@@ -13,6 +13,9 @@ from nomac.files import new_file
 from nomac.network.matrix import converted_layers
 from nomac.record import record_of
 
+# A safetensors file starts with its header's length and its metadata, whose keys come in any order.
+_OPENING = rb'.{8}\{"__metadata__":\{"(max_input_size|max_output_size|exclude_modules)"'
+
 
 def export_ranges(model: nn.Module, path: Path, lightning: bool) -> None:
     tool, layers = "aihwkit-lightning" if lightning else "aihwkit", converted_layers(model)
@@ -35,7 +38,7 @@ def export_ranges(model: nn.Module, path: Path, lightning: bool) -> None:
         "max_output_size": size.columns,
         "exclude_modules": list(record_of(model).left_in_float),
     }
-    with new_file(path) as draft:
+    with new_file(path, _OPENING) as draft:
         save_file(ranges, draft, {key: json.dumps(value) for key, value in about.items()})
 
 

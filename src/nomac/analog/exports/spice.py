@@ -34,7 +34,7 @@ def export_spice(model: nn.Module, path: Path, name: str | None, place: tuple[in
         u = (u.clamp(-1, 1) * hardware.dac.levels).round() / hardware.dac.levels
     wires = Wires(bit_line=0, word_line=0) if hardware.wires.model == "none" else hardware.wires
     arrays = program(weights, hardware, layer.key(tile)).aged.flatten(0, 1)
-    with new_file(path) as draft, draft.open("w", encoding="ascii") as file:
+    with new_file(path, rb"\* nomac: tile ") as draft, draft.open("w", encoding="ascii") as file:
         file.write(f"* nomac: tile {tile.row},{tile.column} of layer {json.dumps(name)}, {hardware.age:g} s old\n")
         file.writelines(f"{line}\n" for line in netlist(arrays, u * READ_VOLTS, wires))
 
