@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nomac import forks
+
 if TYPE_CHECKING:
     from nomac.analog.convert import calibrate, configure
     from nomac.checkpoint import load, save
@@ -26,6 +28,8 @@ _HOMES = {
     "quantize": "shift.convert",
     "save": "checkpoint",
 }
+
+forks.prepare()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nomac.errors import NomacError
 from nomac.network.pretrained import is_causal
+from nomac.network.threads import parallel
 from nomac.shift.fusion import FuseLayers
 
 _ATTENTION = "nomac_sdpa"  # transformers gives a name with "sdpa" in it the checks of that implementation
@@ -34,7 +35,10 @@ def compile_decoding(model: Any) -> None:
 def _forward(model: Any, compiled: Callable, /, *args: Any, **kwargs: Any) -> Any:
     tokens = kwargs.get("input_ids")
     decoding = kwargs.get("use_cache") and tokens is not None and tokens.shape[1] == 1
-    return (compiled if decoding else _plain)(model, *args, **kwargs)
+    if not decoding:
+        return _plain(model, *args, **kwargs)
+    with parallel():  # Compiled code calls the kernels directly.
+        return compiled(model, *args, **kwargs)
 
 
 def _plain(model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nomac.network.precondition import Floats
-from nomac.network.simd import LANES, Lanes, bits_of, counting, from_bits, sqrt, store, to_float, where
-from nomac.network.threads import threads
+from nomac.network.jit import kernel
+from nomac.network.simd import LANES, Floats, Lanes, bits_of, counting, from_bits, sqrt, store, to_float, where
+from nomac.network.threads import parallel
 
 
 def key_of(*parts: object) -> int:
@@ -29,21 +29,21 @@ class Noise:
         """Standard normal numbers in the shape of `like`."""
         self._draws += 1
         out = torch.empty(like.shape)
-        threads()
-        _fill(out.view(1, -1).numpy(), key_of(*self._key, self._draws))
+        with parallel():
+            _fill(out.view(1, -1).numpy(), key_of(*self._key, self._draws))
         return out
 
     def uniform(self, like: Tensor) -> Tensor:
         return torch.special.ndtr(self.normal(like))
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def _fill(out: Floats, key: int) -> None:
     for block in numba.prange((out.shape[1] + LANES - 1) // LANES):
         store(out, 0, block * LANES, normal(key, key >> 24, block * LANES))
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def normal(key: int, salt: int, position: int) -> Lanes:
     """The numbers at `position` and the LANES - 1 after it, by the inverse of the normal distribution.
 
@@ -62,7 +62,7 @@ def normal(key: int, salt: int, position: int) -> Lanes:
     return where(to_float(word & 1) > 0, size, 0 - size)
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _scramble(word: Lanes) -> Lanes:
     """MurmurHash3's finaliser."""
     word = (word ^ word >> 16) * np.uint32(0x85EBCA6B)

@@ -6,13 +6,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nomac.network.jit import kernel
 from nomac.network.matmul import product
-from nomac.network.precondition import Floats
-from nomac.network.threads import threads
+from nomac.network.simd import Floats
+from nomac.network.threads import parallel
 
 PANEL = 256
 # With these instructions, torch multiplies bytes four times as fast as fp32.
-_BYTES = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+_BYTES = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_vnni", False)
 _LEAST_WIDTH, _TOKENS = 512, 1024
 
 
@@ -34,22 +35,24 @@ def add_products(gram: Tensor, x: Tensor, origin: Tensor) -> Tensor:
     total, room = torch.zeros_like(origin), torch.empty(PANEL * len(gram), dtype=torch.int32)
     for part in x.split(_TOKENS):
         rounded, steps = torch.empty(part.shape, dtype=torch.int8), np.empty(len(gram), np.float32)
-        _round(part.numpy(), origin.numpy(), rounded.numpy(), steps, total.numpy(), threads())
+        with parallel() as parts:
+            _round(part.numpy(), origin.numpy(), rounded.numpy(), steps, total.numpy(), parts)
         for start in starts:
             rows, columns = rounded[:, start : start + PANEL].T, rounded[:, : start + PANEL]
             sums = torch._int_mm(rows, columns, out=room[: len(rows) * columns.shape[1]].view(len(rows), -1))
-            _add_scaled(sums.numpy(), steps, start, gram.numpy())
+            with parallel():
+                _add_scaled(sums.numpy(), steps, start, gram.numpy())
     return total
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def _round(x: Floats, origin: Floats, out: NDArray[np.int8], steps: Floats, total: Floats, parts: int) -> None:
     for part in numba.prange(parts):
         start, end = x.shape[1] * part // parts, x.shape[1] * (part + 1) // parts
         _round_channels(x, start, origin[start:end], out, steps[start:end], total[start:end])
 
 
-@numba.njit(cache=True, fastmath={"nnan", "nsz"})
+@kernel(fastmath={"nnan", "nsz"})
 def _round_channels(x: Floats, start: int, origin: Floats, out: NDArray[np.int8], steps: Floats, total: Floats) -> None:
     largest, sums = np.full(len(origin), 1e-28, np.float32), np.zeros(len(origin), np.int32)
     for token in range(len(x)):
@@ -66,7 +69,7 @@ def _round_channels(x: Floats, start: int, origin: Floats, out: NDArray[np.int8]
     total += sums * steps
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def _add_scaled(sums: NDArray[np.int32], steps: Floats, start: int, gram: Floats) -> None:
     for row in numba.prange(len(sums)):
         target, step = gram[start + row], steps[start + row]

@@ -6,7 +6,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nomac.network.threads import threads
+from nomac.network.jit import kernel
+from nomac.network.threads import parallel
 
 
 def copy_out(windows: Tensor, leading: int) -> Tensor:
@@ -21,12 +22,12 @@ def copy_out(windows: Tensor, leading: int) -> Tensor:
 
     starts, within = offsets(range(leading)), offsets(range(leading, windows.ndim))
     out = windows.new_empty(rows, len(within))
-    threads()
-    _gather(windows.as_strided([int(starts[-1] + within[-1]) + 1], [1]).numpy(), starts, within, out.numpy())
+    with parallel():
+        _gather(windows.as_strided([int(starts[-1] + within[-1]) + 1], [1]).numpy(), starts, within, out.numpy())
     return out
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def _gather(memory: NDArray, starts: NDArray, within: NDArray, out: NDArray) -> None:
     for row in numba.prange(len(starts)):
         for k in range(len(within)):

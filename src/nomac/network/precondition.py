@@ -12,18 +12,14 @@ which are the main source of error on both targets.
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nomac.network.butterflies import mix_columns, mix_rows, unmix_rows
 from nomac.network.device import gpu_kernels
-from nomac.network.simd import LANES, load, store
-from nomac.network.threads import threads
-
-Floats = NDArray[np.float32]
+from nomac.network.threads import parallel
 
 
 class Preconditioner(nn.Module):
@@ -73,7 +69,8 @@ class Preconditioner(nn.Module):
         """W T: the inverse of `weights`."""
         rows = weight.reshape(-1, self.width).clone(memory_format=torch.contiguous_format)
         if rows.is_cpu:
-            _unmix_rows(rows.numpy(), self.passes, threads())
+            with parallel() as parts:
+                unmix_rows(rows.numpy(), self.passes, parts)
         for _ in range(0 if rows.is_cpu else self.passes):
             rows = torch.cat([rows[:, 0::2] + rows[:, 1::2], rows[:, 0::2] - rows[:, 1::2]], 1)
         return (rows[:, : self.inputs] * self.terms()[1].to(rows.device)).view(*weight.shape[:-1], self.inputs)
@@ -84,8 +81,9 @@ class Preconditioner(nn.Module):
         if not gram.is_cpu:
             return self._mix(self._mix(gram, None, gain).T, None, gain)
         gram, gain = F.pad(gram, padding * 2) if any(padding) else gram.contiguous(), F.pad(gain, padding)
-        _mix_rows(gram.numpy(), np.zeros(self.width, np.float32), gain.numpy(), self.passes, gram.numpy(), threads())
-        _mix_columns(gram.numpy(), gain.numpy(), self.passes, threads())
+        with parallel() as parts:
+            mix_rows(gram.numpy(), np.zeros(self.width, np.float32), gain.numpy(), self.passes, gram.numpy(), parts)
+            mix_columns(gram.numpy(), gain.numpy(), self.passes, parts)
         return gram
 
     def _mix(self, x: Tensor, mean: Tensor | None, gain: Tensor) -> Tensor:
@@ -93,7 +91,8 @@ class Preconditioner(nn.Module):
         rows = x.detach().reshape(-1, self.inputs).contiguous()
         if rows.is_cpu:
             out = torch.empty(len(rows), self.width)
-            _mix_rows(rows.numpy(), mean.numpy(), gain.numpy(), self.passes, out.numpy(), threads())
+            with parallel() as parts:
+                mix_rows(rows.numpy(), mean.numpy(), gain.numpy(), self.passes, out.numpy(), parts)
         else:
             terms = torch.stack([mean, gain]).to(rows.device, non_blocking=True)
             out = gpu_kernels("network.gpu").mix(rows, terms, self.width, self.passes)
@@ -123,80 +122,3 @@ def balanced_scale(power: Tensor, columns: Tensor, exponents: tuple[float, float
 
 def floored(power: Tensor) -> Tensor:
     return power + (1e-2 * power.median() + 1e-4 * power.mean() + 1e-20)
-
-
-@numba.njit(cache=True, fastmath=True, nogil=True)
-def mix_row(x: Floats, mean: Floats, gain: Floats, passes: int, row: Floats, spare: Floats) -> Floats:
-    """T (x - m). The result is in `row` or in `spare`, whichever is returned."""
-    row[len(x) :] = 0
-    for i in range(len(x)):
-        row[i] = (x[i] - mean[i]) * gain[i]
-    for _ in range(passes // 2):
-        _butterflies(row, spare)
-        _butterflies(spare, row)
-    if passes % 2:
-        _butterflies(row, spare)
-        return spare
-    return row
-
-
-@numba.njit(cache=True)
-def _butterflies(row: Floats, out: Floats) -> None:
-    half = np.uint64(len(row) // 2)
-    for i in range(half):
-        a, b = row[i], row[half + i]
-        out[i + i], out[i + i + np.uint64(1)] = a + b, a - b
-
-
-@numba.njit(cache=True, parallel=True)
-def _mix_rows(x: Floats, mean: Floats, gain: Floats, passes: int, out: Floats, parts: int) -> None:
-    for part in numba.prange(parts):
-        scratch = np.empty((2, out.shape[1]), np.float32)
-        for token in range(len(x) * part // parts, len(x) * (part + 1) // parts):
-            _copy(mix_row(x[token], mean, gain, passes, scratch[0], scratch[1]), out[token])
-
-
-@numba.njit(cache=True, parallel=True)
-def _mix_columns(x: Floats, gain: Floats, passes: int, parts: int) -> None:
-    """Multiply by T from the left, in place."""
-    for part in numba.prange(parts):
-        scratch = np.empty((2, len(x), LANES), np.float32)
-        for start in range(part * LANES, x.shape[1], parts * LANES):
-            _mix_band(x, start, gain, passes, scratch[0], scratch[1])
-
-
-@numba.njit(cache=True)
-def _mix_band(x: Floats, start: int, gain: Floats, passes: int, band: Floats, spare: Floats) -> None:
-    for i in range(len(x)):
-        store(band, i, 0, load(x, i, start) * gain[i])
-    for _ in range(passes):
-        for i in range(len(x) // 2):
-            a, b = load(band, i, 0), load(band, len(x) // 2 + i, 0)
-            store(spare, 2 * i, 0, a + b)
-            store(spare, 2 * i + 1, 0, a - b)
-        band, spare = spare, band
-    for i in range(len(x)):
-        store(x, i, start, load(band, i, 0))
-
-
-@numba.njit(cache=True, parallel=True, fastmath=True)
-def _unmix_rows(rows: Floats, passes: int, parts: int) -> None:
-    """Multiply each row by B^k from the right, in place."""
-    half = rows.shape[1] // 2
-    for part in numba.prange(parts):
-        spare = np.empty(2 * half, np.float32)
-        upper = spare[half:]
-        for token in range(len(rows) * part // parts, len(rows) * (part + 1) // parts):
-            row = rows[token]
-            for _ in range(passes):
-                for i in range(half):
-                    a, b = row[2 * i], row[2 * i + 1]
-                    spare[i], upper[i] = a + b, a - b
-                _copy(spare, row)
-
-
-@numba.njit(cache=True, inline="always")
-def _copy(source: Floats, target: Floats) -> None:
-    # Numba's slice assignment is not vectorised.
-    for i in range(len(source)):
-        target[i] = source[i]

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -20,6 +21,7 @@ from torch import Tensor
 LANES = 32
 
 Lanes = Any
+Floats = NDArray[np.float32]
 
 
 class _Vector(types.Type):

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nomac.errors import NomacError
@@ -15,7 +13,8 @@ from nomac.network.gram import PANEL, add_products
 from nomac.network.matrix import Geometry, geometry_of
 from nomac.network.ranks import ALONE, Ranks
 from nomac.network.replay import Replay, watch
-from nomac.network.threads import threads
+from nomac.network.tallies import add_channels, add_magnitudes
+from nomac.network.threads import parallel
 
 Observer = Callable[[Tensor], None]
 
@@ -65,7 +64,8 @@ class Moments:
             self._origin = x.mean(0)  # Products about it keep their digits where the mean dwarfs the spread.
         self.count += len(x)
         if x.is_cpu:
-            _add_channels(x.numpy(), self._sums.numpy(), threads())
+            with parallel() as parts:
+                add_channels(x.numpy(), self._sums.numpy(), parts)
         else:
             wide = x.double()
             self._sums[:2] += torch.stack([wide.sum(0), wide.square().sum(0)])
@@ -118,20 +118,6 @@ class Moments:
         return self._gram
 
 
-@numba.njit(cache=True, fastmath=True, parallel=True)
-def _add_channels(x: NDArray[np.float32], sums: NDArray[np.float64], parts: int) -> None:
-    for part in numba.prange(parts):
-        start, end = x.shape[1] * part // parts, x.shape[1] * (part + 1) // parts
-        total, squares, largest = sums[0, start:end], sums[1, start:end], sums[2, start:end]
-        for token in range(len(x)):
-            row = x[token, start:end]
-            for channel in range(len(row)):
-                value = np.float64(row[channel])
-                total[channel] += value
-                squares[channel] += value * value
-                largest[channel] = max(largest[channel], abs(value))
-
-
 class Magnitudes:
     """A histogram of |x| with 128 bins an octave: the bin is the top half of the float's bits."""
 
@@ -145,7 +131,7 @@ class Magnitudes:
     def __call__(self, vectors: Tensor) -> None:
         x = vectors.flatten(0, -2)
         if x.is_cpu:
-            largest = float(np.uint32(_add_magnitudes(x.numpy().view(np.uint32), self.counts)).view(np.float32))
+            largest = float(np.uint32(add_magnitudes(x.numpy().view(np.uint32), self.counts)).view(np.float32))
         else:
             bins = (x.abs().view(torch.int32) >> 16).clamp_(max=len(self.counts) - 1)
             self.counts += bins.flatten().bincount(minlength=len(self.counts)).cpu().numpy()
@@ -166,17 +152,6 @@ class Magnitudes:
         above, first, second = ((counts * edges**power)[::-1].cumsum()[::-1] for power in range(3))
         clipping = second - 2 * edges * first + edges**2 * above
         return min(self.largest, float(edges[np.argmin(clipping + above[0] * (noise * edges) ** 2)]))
-
-
-@numba.njit(cache=True)
-def _add_magnitudes(bits: NDArray[np.uint32], counts: NDArray[np.int64]) -> int:
-    largest = 0
-    for token in range(len(bits)):
-        for word in bits[token]:
-            magnitude = word & 0x7FFFFFFF
-            counts[min(magnitude >> 16, len(counts) - 1)] += 1
-            largest = max(largest, magnitude)
-    return largest
 
 
 class Reservoir:

@@ -16,9 +16,10 @@ So b2 is orthogonal to b1 and equally long. With a group's integer scales (c1, c
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from nomac.network.jit import kernel
 
 BLOCK = 32
 PAIRS = BLOCK // 2
@@ -117,7 +118,7 @@ class Pairs:
         return b1.reshape(len(b1), -1), b2.reshape(len(b2), -1)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _expand(
     first: NDArray, second: NDArray, negative: NDArray, strides: NDArray, levels: NDArray, unit: int,
     b1: NDArray, b2: NDArray,

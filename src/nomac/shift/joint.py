@@ -15,7 +15,7 @@ from torch import Tensor
 from nomac.network.device import gpu_kernels
 from nomac.network.matmul import product
 from nomac.network.ranks import ALONE, Ranks
-from nomac.network.threads import threads
+from nomac.network.threads import parallel
 from nomac.shift import orp
 from nomac.shift.format import BLOCK, GROUP, PAIRS, RATIO, Format, PackedMatrix, Pairs, pack
 from nomac.shift.kernels.search import plan, search
@@ -88,9 +88,10 @@ class Solver:
         steps = steps.bfloat16().float()
         safe = torch.where(steps > 0, steps, 1)
 
-        threads()
         if (count := PAIRS if format.bases == 2 else 1) not in self._plans:
-            self._plans[count] = tuple(torch.from_numpy(part).to(weight.device) for part in plan(self._metrics, count))
+            with parallel():
+                parts = plan(self._metrics, count)
+            self._plans[count] = tuple(torch.from_numpy(part).to(weight.device) for part in parts)
         search = _Search(format, ratio, self._feedback, *self._plans[count])
         errors, found, multiples = torch.empty_like(targets), [], []
         for start in range(0, width, GROUP):
@@ -173,7 +174,8 @@ class _Search:
                 target = target.addmm(self.feedback[start:][span, start : start + done], errors[:done])
             index = start // BLOCK + block
             plans = (self.inner_feedback[index], self.costs[index], self.format.levels, *self.ratio)
-            kernel(target, units.view(1, -1), *plans, values, words[block], strides[block], losses)
+            with parallel():
+                kernel(target, units.view(1, -1), *plans, values, words[block], strides[block], losses)
             torch.sub(weights[span], values, out=values)
         best = losses.view(trials, rows).argmin(0)
         kept = best * rows + torch.arange(rows, device=best.device) if trials > 1 else slice(None)

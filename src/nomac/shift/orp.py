@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nomac.network.jit import kernel
 from nomac.network.matmul import product
-from nomac.network.precondition import Floats, floored
-from nomac.network.threads import threads
+from nomac.network.precondition import floored
+from nomac.network.simd import Floats
+from nomac.network.threads import parallel
 from nomac.shift.format import BLOCK, GROUP, PAIRS, Format, PackedMatrix, Pairs, pack
 
 _RIDGE = 1e-2
@@ -31,9 +33,9 @@ def solve(weight: Tensor, format: Format, gram: Tensor | None = None) -> PackedM
     first, second, negative = np.empty((3, rows, width // BLOCK, PAIRS), np.uint8)
     pairs = Pairs(first, second, negative.view(bool), np.empty(first.shape[:2], np.uint8))
     scales = torch.empty(rows, -(-width // GROUP), 2)
-    threads()
     levels = np.array(format.levels, np.float32)
-    _project(weight.cpu().numpy(), levels, format.bases, *vars(pairs).values(), scales.numpy())
+    with parallel():
+        _project(weight.cpu().numpy(), levels, format.bases, *vars(pairs).values(), scales.numpy())
     return with_scales(pairs, format, scales if gram is None else refit(weight, gram, pairs, format, scales))
 
 
@@ -70,7 +72,8 @@ def _inner_products(strips: list[Tensor], vectors: Tensor) -> Tensor:
     for group, strip in enumerate(strips):
         image = product(vectors[:, :, group].reshape(-1, GROUP), strip.T).view(rows, 3, group + 1, GROUP)
         if image.is_cpu:
-            _overlaps(image.numpy(), vectors.numpy(), out[:, group].numpy())
+            with parallel():
+                _overlaps(image.numpy(), vectors.numpy(), out[:, group].numpy())
         else:
             out[:, group, :, : group + 1] = torch.einsum("rugi,rvgi->rugv", image, vectors[:, :, : group + 1])
     lower = torch.ones(groups, groups, dtype=torch.bool, device=out.device).tril()[:, None, :, None]
@@ -87,7 +90,7 @@ def _regress(products: Tensor, scales: Tensor) -> Tensor:
     return torch.linalg.solve(normal, target + ridge * scales.flatten(1)).float().view_as(scales)
 
 
-@numba.njit(cache=True, parallel=True, fastmath=True)
+@kernel(parallel=True, fastmath=True)
 def _overlaps(image: Floats, vectors: Floats, out: Floats) -> None:
     """That `einsum`, without its copies."""
     for row in numba.prange(len(image)):
@@ -101,7 +104,7 @@ def _overlaps(image: Floats, vectors: Floats, out: Floats) -> None:
                 out[row, own, group, 0], out[row, own, group, 1], out[row, own, group, 2] = first, second, third
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def _project(
     weight: Floats, levels: Floats, count: int, first: NDArray, second: NDArray, negative: NDArray,
     strides: NDArray, scales: Floats,
@@ -126,7 +129,7 @@ def _project(
             scales[row, group, 0], scales[row, group, 1] = c1, overlap / length
 
 
-@numba.njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _primary(w: Floats, levels: Floats, codes: NDArray, b1: Floats, residual: Floats) -> tuple[float, float]:
     """Round w, scaled to span the lattice, to b1, and take the Gram-Schmidt residual. Returns c1 and |b1|^2."""
     unit, along, length = np.abs(w).max() / np.abs(levels).max(), 0.0, 0.0
@@ -143,7 +146,7 @@ def _primary(w: Floats, levels: Floats, codes: NDArray, b1: Floats, residual: Fl
     return along / length, length
 
 
-@numba.njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _best_stride(residual: Floats, b1: Floats) -> int:
     """The stride whose b2, with the best signs, overlaps the residual most."""
     best, most = 0, np.float32(-1)

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nomac.analog.noise import normal
-from nomac.network.precondition import Floats
+from nomac.network.jit import kernel
 from nomac.network.simd import (
     LANES,
+    Floats,
     Lanes,
     counting,
     full,
@@ -30,24 +31,24 @@ from nomac.network.simd import (
 _BAND = 16  # tokens whose gradients are summed by one task
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _clip(x: Lanes, bound: float) -> Lanes:
     return where(x > bound, bound, where(x < -bound, -bound, x))
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _dac(scaled: Lanes, levels: float) -> Lanes:
     return rint(_clip(scaled, 1.0) * levels) * (1 / levels) if levels else scaled
 
 
-@numba.njit(cache=True, parallel=True, nogil=True)
+@kernel(parallel=True, nogil=True)
 def drive(x: Floats, tiles: NDArray, index: int, u: NDArray, extra: NDArray) -> None:
     """u = DAC(x / alpha). `extra` gets u^2, |u| and u weighted by its row's distance, stacked."""
     for token in numba.prange(len(u)):
         _drive_token(token, x, tiles[index], u, extra)
 
 
-@numba.njit(cache=True, error_model="numpy", inline="always")
+@kernel(error_model="numpy", inline="always")
 def _drive_token(token: int, x: Floats, tile: Any, u: NDArray, extra: NDArray) -> None:
     tokens, inputs, start, inverse, levels = len(u), x[tile.group], tile.first_input, 1 / tile.alpha, tile.levels
     for row in range(0, u.shape[1], LANES):
@@ -62,7 +63,7 @@ def _drive_token(token: int, x: Floats, tile: Any, u: NDArray, extra: NDArray) -
             store(extra, 2 * tokens + token, row, value * (1 - left * left))
 
 
-@numba.njit(cache=True, parallel=True, nogil=True)
+@kernel(parallel=True, nogil=True)
 def read(
     sums: NDArray, loads: NDArray, far: NDArray, tiles: NDArray, index: int, columns: Floats, transfer: Floats,
     out: Floats, slopes: NDArray,
@@ -80,7 +81,7 @@ def read(
         _read_token(token, sums, loads, far, tiles[index], columns, transfer, out, slopes)
 
 
-@numba.njit(cache=True, error_model="numpy", inline="always")
+@kernel(error_model="numpy", inline="always")
 def _read_token(
     token: int, sums: NDArray, loads: NDArray, far: NDArray, tile: Any, columns: Floats, transfer: Floats,
     out: Floats, slopes: NDArray,
@@ -122,7 +123,7 @@ def _read_token(
                 store(slopes, 2 * tokens + token, column, where(saturated, 0, share * reading))
 
 
-@numba.njit(cache=True, parallel=True, nogil=True)
+@kernel(parallel=True, nogil=True)
 def multiply_few(
     x: Floats, tiles: NDArray, weights: Floats, columns: Floats, transfer: Floats, out: Floats, parts: int
 ) -> None:
@@ -140,7 +141,7 @@ def multiply_few(
             _read_token(token, own, loads, far, tiles[index], columns[index], transfer, out, own[:0])
 
 
-@numba.njit(cache=True, fastmath=True)
+@kernel(fastmath=True)
 def _add_up(driven: Floats, tiles: NDArray, weights: Floats, sums: Floats, start: int, end: int) -> None:
     """The four products that `read` takes, or the first alone, for a run of all tiles' columns."""
     (_, width, rows), tokens = weights.shape, driven.shape[1] // 4
@@ -164,7 +165,7 @@ def _add_up(driven: Floats, tiles: NDArray, weights: Floats, sums: Floats, start
                     sums[index, 3 * tokens + token, column] = total(far)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _bend(level: Lanes, table: Floats) -> Lanes:
     lanes = np.empty((1, LANES), np.float32)
     store(lanes, 0, 0, (level + 1) * ((len(table) - 1) / 2))
@@ -174,7 +175,7 @@ def _bend(level: Lanes, table: Floats) -> Lanes:
     return load(lanes, 0, 0)
 
 
-@numba.njit(cache=True, parallel=True, nogil=True)
+@kernel(parallel=True, nogil=True)
 def read_gradient(
     gradient: Floats, tiles: NDArray, index: int, columns: Floats, slopes: NDArray, out: NDArray
 ) -> Floats:
@@ -185,7 +186,7 @@ def read_gradient(
     return totals
 
 
-@numba.njit(cache=True)
+@kernel()
 def _read_band(
     first: int, gradient: Floats, tiles: NDArray, index: int, columns: Floats, slopes: NDArray, out: NDArray,
     totals: Floats,
@@ -204,7 +205,7 @@ def _read_band(
                 store(totals, kind, column, load(totals, kind, column) + term)
 
 
-@numba.njit(cache=True, parallel=True, nogil=True)
+@kernel(parallel=True, nogil=True)
 def drive_gradient(x: Floats, tiles: NDArray, index: int, gradient: NDArray, x_gradient: Floats) -> Floats:
     """Add to `x_gradient`, straight through the rounding. Returns each token's term of log alpha's gradient."""
     terms = np.empty(len(gradient), np.float32)
@@ -213,7 +214,7 @@ def drive_gradient(x: Floats, tiles: NDArray, index: int, gradient: NDArray, x_g
     return terms
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _drive_token_gradient(token: int, x: Floats, tile: Any, gradient: NDArray, x_gradient: Floats) -> float:
     start, inverse, levels = tile.first_input, 1 / tile.alpha, tile.levels
     inputs, out, term = x[tile.group], x_gradient[tile.group], full(0)

@@ -6,7 +6,7 @@ from torch import Tensor
 from nomac.analog.kernels import Gradients, Work, converters
 from nomac.network.matmul import ROUGH, product
 from nomac.network.simd import as_array
-from nomac.network.threads import threads
+from nomac.network.threads import parallel
 
 _FEW_TOKENS = 4
 _NOTHING = torch.empty(0, 0, dtype=ROUGH)
@@ -18,35 +18,40 @@ def multiply(x: Tensor, work: Work, out: Tensor, slopes: Tensor | None = None) -
     `slopes` is [tiles, kinds x tokens, columns], as `converters.read` describes.
     """
     inputs, columns, transfer, outputs = x.numpy(), work.columns.numpy(), work.transfer.numpy(), out.numpy()
-    tokens, parts = x.shape[1], threads()
+    tokens = x.shape[1]
     if tokens <= _FEW_TOKENS and slopes is None and work.weights.dtype == torch.float32:
-        converters.multiply_few(inputs, work.tiles, work.weights.numpy(), columns, transfer, outputs, parts)
+        with parallel() as parts:
+            converters.multiply_few(inputs, work.tiles, work.weights.numpy(), columns, transfer, outputs, parts)
         return
     for index, (tile, weights) in enumerate(zip(work.tiles, work.weights, strict=True)):
         u = weights.new_empty(tokens, weights.shape[1])
         extra = u.new_empty(tokens * (3 if tile["droop"] else bool(tile["read_variance"])), u.shape[1], dtype=ROUGH)
-        converters.drive(inputs, work.tiles, index, as_array(u), as_array(extra))
+        with parallel():
+            converters.drive(inputs, work.tiles, index, as_array(u), as_array(extra))
         # The second-order terms need few digits, so they take the quicker type.
         rough = weights.to(ROUGH) if len(extra) else _NOTHING
         loads = product(extra[: 2 * tokens], rough.abs()) if len(extra) else _NOTHING
         far = product(extra[2 * tokens :], rough) if tile["droop"] else _NOTHING
         products, kept = map(as_array, (product(u, weights), loads, far)), _NOTHING if slopes is None else slopes[index]
-        converters.read(*products, work.tiles, index, columns[index], transfer, outputs, as_array(kept))
+        with parallel():
+            converters.read(*products, work.tiles, index, columns[index], transfer, outputs, as_array(kept))
 
 
 def gradients(x: Tensor, work: Work, slopes: Tensor, gradient: Tensor, change: Tensor | None) -> Gradients:
     """From the `slopes` that `multiply` wrote and the gradient of its output. `change` is shaped as the weights."""
     inputs, upstream, columns = x.numpy(), gradient.numpy(), work.columns.numpy()
     x_gradient, totals, dacs, devices = torch.zeros_like(x), [], [], []
-    threads()
     for index, weights in enumerate(work.weights):
         own = torch.empty(x.shape[1], len(weights), dtype=ROUGH)
         arrays = (columns[index], as_array(slopes[index]), as_array(own))
-        totals.append(torch.from_numpy(converters.read_gradient(upstream, work.tiles, index, *arrays).sum(0)))
+        with parallel():
+            totals.append(torch.from_numpy(converters.read_gradient(upstream, work.tiles, index, *arrays).sum(0)))
         back = as_array(product(own, weights.to(ROUGH).T))
-        dacs.append(converters.drive_gradient(inputs, work.tiles, index, back, x_gradient.numpy()).sum())
+        with parallel():
+            dacs.append(converters.drive_gradient(inputs, work.tiles, index, back, x_gradient.numpy()).sum())
         if change is not None:
             u = own.new_empty(x.shape[1], weights.shape[1])
-            converters.drive(inputs, work.tiles, index, as_array(u), as_array(_NOTHING))
+            with parallel():
+                converters.drive(inputs, work.tiles, index, as_array(u), as_array(_NOTHING))
             devices.append((product(own.T, u.T) * change[index]).sum(1))
     return Gradients(x_gradient, torch.stack(totals), torch.tensor(dacs), torch.stack(devices) if devices else None)

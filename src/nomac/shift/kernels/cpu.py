@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nomac.network.threads import threads
+from nomac.network.threads import parallel
 from nomac.shift.format import GROUP, PAIRS, Format, PackedMatrix
 from nomac.shift.kernels import Inputs, panels
 from nomac.shift.kernels.panels import PATH, RECORD, WEIGHT_BASE, X_BASE, Plan
@@ -61,12 +61,14 @@ class Kernel:
     def __call__(self, x: Tensor, groups: int, shape: tuple[int, ...]) -> Tensor:
         """Contiguous fp32 or bf16 vectors, group after group, to [*shape, rows] of the same type."""
         out, tokens = x.new_empty((*shape, self._rows)), x.numel() // (groups * self._plan.inputs)
-        panels.run(self.record, x.data_ptr(), out.data_ptr(), groups, tokens, x.dtype is torch.bfloat16, threads())
+        with parallel() as parts:
+            panels.run(self.record, x.data_ptr(), out.data_ptr(), groups, tokens, x.dtype is torch.bfloat16, parts)
         return out
 
     def integers(self, x: Tensor) -> NDArray[np.int64]:
         """fp32 [groups, tokens, inputs] as the datapath's [vectors, width]."""
-        digits = panels.digits(self.record, x.numpy(), threads())[0]
+        with parallel() as parts:
+            digits = panels.digits(self.record, x.numpy(), parts)[0]
         values = np.einsum("gtdk,d->gtk", digits.astype(np.int64), X_BASE ** np.arange(digits.shape[2]))
         lanes = values.reshape(-1, 2, self._plan.half // PAIRS, PAIRS).swapaxes(1, 2)
         return lanes.reshape(-1, 2 * self._plan.half)[:, : self._plan.width]
@@ -80,8 +82,9 @@ def accumulate(x: NDArray[np.integer], matrix: PackedMatrix, act_bits: int) -> N
     """The accumulators of `reference.accumulate`, by the code that a layer runs."""
     ones, out = torch.ones(len(matrix.steps)), np.empty((len(x), len(matrix.steps)))
     kernel = Kernel(replace(matrix, steps=ones.numpy()), Inputs.exact(matrix.width, act_bits), 0 * ones)
-    digits = panels.digits(kernel.record, x[None].astype(np.float32), threads())
-    panels.multiply(*digits, kernel.record, out, threads())
+    with parallel() as parts:
+        digits = panels.digits(kernel.record, x[None].astype(np.float32), parts)
+        panels.multiply(*digits, kernel.record, out, parts)
     return out.astype(np.int64)
 
 

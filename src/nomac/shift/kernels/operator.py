@@ -1,6 +1,7 @@
 """`panels.run` as a torch operator that enters no Python, registered through libtorch's stable C interface.
 
-`nomac::packed` runs `count` layers on one input, from record `first` of `plans`. It checks nothing.
+`nomac::packed` runs `count` layers on one input, from record `first` of `plans`. It checks nothing, and its
+caller must be within `threads.parallel`.
 """
 
 import ctypes
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nomac.network.matrix import OPERATORS
+from nomac.network.jit import callback
 from nomac.network.threads import threads
 from nomac.shift.kernels.panels import RECORD, pointer, run
 
@@ -23,7 +24,7 @@ _release = numba.types.ExternalFunction("aoti_torch_delete_tensor_object", numba
 threads()  # Cached code cannot be loaded before Numba's threads are.
 
 
-@numba.cfunc("void(CPointer(int64), uint64, uint64)", cache=True)
+@callback("void(CPointer(int64), uint64, uint64)")
 def _boxed(stack: NDArray[np.int64], arguments: int, results: int) -> None:
     """The stack holds the operator's arguments. Its tensors are handles, which we must release."""
     addresses = np.empty(3, np.int64)
@@ -36,10 +37,11 @@ def _boxed(stack: NDArray[np.int64], arguments: int, results: int) -> None:
         _release(stack[k])
 
 
-OPERATORS.define(
+_OPERATORS = torch.library.Library("nomac", "FRAGMENT")
+_OPERATORS.define(
     "packed(Tensor x, Tensor(a!) out, Tensor plans, int first, int count, SymInt tokens, int size, int parts) -> ()"
 )
-torch.library.register_fake("nomac::packed", lambda *arguments: None, lib=OPERATORS)
+torch.library.register_fake("nomac::packed", lambda *arguments: None, lib=_OPERATORS)
 _torch, _kernels = ctypes.CDLL(_LIBRARY), ctypes.c_void_p()
 _torch.aoti_torch_library_init_impl(b"nomac", b"CPU", b"operator.py", 0, ctypes.byref(_kernels))
 _torch.aoti_torch_library_impl(_kernels, b"packed", _boxed.ctypes)

@@ -13,7 +13,9 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from nomac.network.precondition import Floats, mix_row
+from nomac.network.butterflies import mix_row
+from nomac.network.jit import kernel
+from nomac.network.simd import Floats
 from nomac.shift.format import BLOCK
 from nomac.shift.kernels.loops import ROWS, by_codes, by_words, decode_row, multiply_rows, multiply_tile
 from nomac.shift.kernels.vector import best_for
@@ -89,17 +91,17 @@ def pointer(context: Any, address: Any) -> Any:
     return numba.types.voidptr(numba.int64), generate
 
 
-@numba.njit(cache=True, inline="always")
+@kernel(inline="always")
 def _floats(address: int, count: int) -> Floats:
     return numba.carray(pointer(address), count, np.float32)
 
 
-@numba.njit(cache=True, inline="always")
+@kernel(inline="always")
 def _address(array: NDArray) -> int:
     return numba.int64(array.ctypes.data)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def run(plans: NDArray, x_at: int, out_at: int, groups: int, tokens: int, bf16: bool, parts: int) -> None:
     """Whole layers, in fp32 or bf16: from [groups, tokens, inputs] at one address to each one's [tokens, rows]."""
     inputs, outputs = groups * tokens * plans[0].inputs, tokens * plans["rows"].sum()
@@ -125,14 +127,14 @@ def run(plans: NDArray, x_at: int, out_at: int, groups: int, tokens: int, bf16: 
             target[i] = np.uint32(words[i] + 0x7FFF + (words[i] >> 16 & 1)) >> 16
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def _one_vector(plans: NDArray, x: Floats, out: Floats, parts: int) -> None:
     """Each thread rounds the vector for itself, so the threads meet only once."""
     for part in numba.prange(parts):
         _one_vector_part(plans, x, out, np.int64(part), parts)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _one_vector_part(plans: NDArray, x: Floats, out: Floats, part: int, parts: int) -> None:
     for k in range(len(plans)):
         own, rows = plans[k:], plans[k].rows
@@ -140,7 +142,7 @@ def _one_vector_part(plans: NDArray, x: Floats, out: Floats, part: int, parts: i
         out = out[rows:]
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def digits(plans: NDArray, x: Floats, parts: int) -> tuple[NDArray[np.int8], NDArray[np.int32], Floats]:
     """[groups, tokens, inputs] as bytes in the kernel's layout, the sum of each digit's, and the steps."""
     groups, tokens, _ = x.shape
@@ -155,7 +157,7 @@ def digits(plans: NDArray, x: Floats, parts: int) -> tuple[NDArray[np.int8], NDA
     return out, sums, steps
 
 
-@numba.njit(cache=True)
+@kernel()
 def _digits_part(
     plans: NDArray, x: Floats, out: NDArray[np.int8], sums: NDArray[np.int32], steps: Floats, part: int, parts: int
 ) -> None:
@@ -170,7 +172,7 @@ def _digits_part(
             sums[group, token, digit] = _split_halves(lanes[digit], out[group, token, digit])
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _round_row(row: Floats, limit: int, step: float, clip: float, lanes: NDArray[np.int8]) -> float:
     """Write the low and the high digit of each integer, and return the step."""
     # As integers, magnitudes keep their order and NaN is the largest.
@@ -189,7 +191,7 @@ def _round_row(row: Floats, limit: int, step: float, clip: float, lanes: NDArray
     return step
 
 
-@numba.njit(cache=True)
+@kernel()
 def _split_halves(lanes: NDArray[np.int8], out: NDArray[np.int8]) -> int:
     """Lay one digit out as `loops.py` wants it, padded with zeros, and return its sum."""
     source, target = lanes.view(np.int64), out.view(np.int64)
@@ -204,7 +206,7 @@ def _split_halves(lanes: NDArray[np.int8], out: NDArray[np.int8]) -> int:
     return int(total)
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def multiply(
     x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, plans: NDArray, out: NDArray, parts: int
 ) -> None:
@@ -216,7 +218,7 @@ def multiply(
             _multiply_part(x, x_sums, x_steps, plans, out, np.int64(part), parts)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _multiply_part(
     x: NDArray[np.int8], x_sums: NDArray[np.int32], x_steps: Floats, plans: NDArray, out: NDArray, part: int, parts: int
 ) -> None:
@@ -257,7 +259,7 @@ def _multiply_part(
                 _scale(sums, k * x_digits, x_digits, step, steps, bias, out, token + k, row, count)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _multiply_vector(
     x: NDArray[np.int8], x_sum: NDArray[np.int32], x_step: float, plans: NDArray, out: NDArray, part: int, parts: int
 ) -> None:
@@ -274,7 +276,7 @@ def _multiply_vector(
     _scale(sums, 0, 1, x_step, steps, bias, out, 0, first, last - first)
 
 
-@numba.njit(cache=True, inline="always")
+@kernel(inline="always")
 def _row(w: Plan, digit: int, row: int, further: int) -> tuple[int, ...]:
     """The `loops.Row` that is `further` after a row, in the same copy of the weights."""
     base, row = w.packed if row < w.first_in_tail else w.tail, row + further
@@ -284,14 +286,14 @@ def _row(w: Plan, digit: int, row: int, further: int) -> tuple[int, ...]:
     return words, rest + w.signs_at, rest + w.strides_at, scales, min(w.scale_bytes, 2), tables, w.bits, w.half
 
 
-@numba.njit(cache=True)
+@kernel()
 def _aligned(size: int) -> NDArray[np.int8]:
     """Bytes that start a cache line, so that no vector load straddles two."""
     memory = np.empty(size + 64, np.int8)
     return memory[-_address(memory) % 64 :][:size]
 
 
-@numba.njit(cache=True, inline="always")
+@kernel(inline="always")
 def _tile(weights: int, x: int, x_sums: int, lanes: tuple[int, int, int], out: int, height: int) -> None:
     (width, start, end), step = lanes, 4 * _PANEL_ROWS
     if height == _TOKENS:
@@ -301,7 +303,7 @@ def _tile(weights: int, x: int, x_sums: int, lanes: tuple[int, int, int], out: i
             _flat_tile((weights, x + k * width, x_sums + 4 * k, width, start, end, out + k * step, step))
 
 
-@numba.njit(cache=True, inline="always")
+@kernel(inline="always")
 def _scale(
     sums: NDArray[np.int32], first: int, x_digits: int, x_step: float, steps: Floats, bias: Floats,
     out: NDArray, token: int, row: int, count: int,

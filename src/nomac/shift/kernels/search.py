@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nomac.network.precondition import Floats
-from nomac.network.simd import LANES, Lanes, full, load, store, where
+from nomac.network.jit import kernel
+from nomac.network.simd import LANES, Floats, Lanes, full, load, store, where
 from nomac.shift.format import BLOCK, PAIRS
 
 f32 = np.float32
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def plan(metrics: NDArray[np.float64], strides: int) -> tuple[Floats, Floats]:
     """For each micro-block's 32 x 32 metric and each stride, an elimination of the pairs in their order.
 
@@ -48,7 +48,7 @@ def plan(metrics: NDArray[np.float64], strides: int) -> tuple[Floats, Floats]:
     return feedback, costs
 
 
-@numba.njit(cache=True, inline="always")
+@kernel(inline="always")
 def _lane(position: int, stride: int) -> int:
     return position // 2 if position % 2 == 0 else PAIRS + (position // 2 ^ stride)
 
@@ -66,7 +66,7 @@ def search(
     _search(*(t.numpy() for t in inputs), tuple(map(f32, levels)), float(c1), float(c2), *(t.numpy() for t in outputs))
 
 
-@numba.njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def _search(
     targets: Floats, units: Floats, feedback: Floats, costs: Floats, levels: tuple[float, ...],
     c1: float, c2: float, values: Floats, words: NDArray[np.uint8], strides: NDArray[np.uint8], losses: Floats,
@@ -76,7 +76,7 @@ def _search(
         _search_rows(targets, units, feedback, costs, levels, f32(c1), f32(c2), outputs, tile * LANES)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@kernel(error_model="numpy")
 def _search_rows(
     targets: Floats, units: Floats, feedback: Floats, costs: Floats, levels: tuple[float, ...],
     c1: float, c2: float, outputs: tuple, start: int,
@@ -129,7 +129,7 @@ def _search_rows(
             words[2, start + r, pair] = kept[2 * PAIRS + pair, r] < 0
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _nearest(
     a: Lanes, b: Lanes, c1: float, turn: float, levels: tuple[float, ...], cost: tuple[float, float, float]
 ) -> tuple[Lanes, Lanes, Lanes]:
@@ -144,7 +144,7 @@ def _nearest(
     return (cost[0] * x + cost[1] * y) * x + cost[2] * y * y, p, q
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _code(level: Lanes, levels: tuple[float, ...]) -> Lanes:
     code = full(0)
     for k in range(1, len(levels)):
