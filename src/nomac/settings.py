@@ -12,6 +12,8 @@ ExportForm = Literal["transformers", "memory", "registers", "aihwkit", "aihwkit-
 Ages = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(ages_in)]
 Patterns = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 DEVICE_HELP = "cpu, cuda, or one GPU such as cuda:1. auto takes a GPU where there is one."
+# Far beyond what any calibration needs, and low enough that a slip of the finger is refused.
+MOST_SAMPLES, MOST_TOKENS = 1_000_000, 2**20
 
 
 def _option(default: Any, help: str, **bounds: Any) -> Any:
@@ -21,8 +23,8 @@ def _option(default: Any, help: str, **bounds: Any) -> Any:
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 
-    samples: int | None = _option(None, "How many text windows, rows or images to calibrate on.", ge=0)
-    seq_len: int | None = _option(None, "Tokens in a text window, and at most in a row.", ge=2)
+    samples: int | None = _option(None, "How many text windows, rows or images to calibrate on.", ge=0, le=MOST_SAMPLES)
+    seq_len: int | None = _option(None, "Tokens in a text window, and at most in a row.", ge=2, le=MOST_TOKENS)
     include: Patterns = _option([], "Convert only layers whose names match this glob. Repeatable.")
     exclude: Patterns = _option([], "Leave layers whose names match this glob in float. Repeatable.")
     include_head: bool = _option(False, "Convert a Hugging Face model's output head too.")
@@ -76,10 +78,10 @@ class AnalogSettings(Settings):
         None, "What greedy and tune improve. By default kl for a text model's logits, otherwise l2."
     )
     step: float = _option(0.7, "The factor by which greedy tightens a range.", gt=0, lt=1)
-    max_steps: int = _option(16, "How often greedy may tighten one range.", ge=1)
+    max_steps: int = _option(16, "How often greedy may tighten one range.", ge=1, le=1000)
     resample: bool = _option(True, "In greedy, sample each layer's inputs anew once earlier layers are done.")
-    steps: int = _option(50, "The most gradient steps that tune takes.", ge=1)
-    ages: Ages = _option([], "Tune for all these ages of the chip, such as 1h,1d,1y.")
+    steps: int = _option(50, "The most gradient steps that tune takes.", ge=1, le=100_000)
+    ages: Ages = _option([], "Tune for all these ages of the chip, such as 1h,1d,1y.", max_length=32)
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

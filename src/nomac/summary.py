@@ -29,6 +29,11 @@ def headline(record: Record) -> list[str]:
         f"Calibrated {layers} with {settings['method']}.",
         f"Hardware: {totals['hardware']} at an age of {spoken(totals['age'])}, on {totals['tiles']} tiles.",
     ]
+    if home := totals.get("calibrated_on"):
+        lines.append(
+            f"It was calibrated on other hardware, which the figures below are of: {home['name']} at an age of "
+            f"{spoken(home['age'])}, with tiles of {home['tile']['rows']} x {home['tile']['columns']}."
+        )
     lines += [
         f"Score under {name}: {run[0]:.4g} to {min(run) if name == 'tune' else run[-1]:.4g}."
         for name, run in totals["history"].items()

@@ -71,8 +71,33 @@ def test_a_failed_run_resumes_without_losing_finished_tiles(tmp_path):
     again = greedy_on(Bench(SimulatedChip(HIDDEN), journal=journal))
     assert again.nomac.totals["chip_calls"] <= 6  # One pass, to reach the later blocks.
     assert ranges(again).equal(ranges(resumed))
-    with pytest.raises(nomac.NomacError, match="another model"):
-        nomac.calibrate(tiny.mlp(48, 5), DATA, TILES, Bench(SimulatedChip(), journal=journal), method="greedy")
+
+
+def test_a_journal_serves_only_the_run_that_wrote_it(tmp_path):
+    def run(model=None, data=DATA, hardware=TILES, repeats=2, budget=60, **options):
+        bench = Bench(SimulatedChip(), repeats, budget, tmp_path / "journal.json")
+        return nomac.calibrate(model or tiny.mlp(), data, hardware, bench, method="greedy", **options)
+
+    run()
+    written = tiny.contents(tmp_path)
+    other_bias, other_activation = tiny.mlp(), tiny.mlp()
+    other_bias[0].bias.data += 1
+    other_activation[1] = torch.nn.Tanh()
+    for change, cause in (
+        ({"model": other_bias}, "another model"),
+        ({"model": other_activation}, "another model"),
+        ({"data": [100 * x for x in DATA]}, "other data"),
+        ({"step": 0.5}, "other settings"),
+        ({"metric": "snr"}, "other settings"),
+        ({"repeats": 3}, "other settings"),
+        ({"hardware": TILES.changed(dac={"bits": 4})}, "other tiles or converters"),
+        ({"hardware": TILES.changed(tile={"rows": 16})}, "other tiles or converters"),
+    ):
+        with pytest.raises(nomac.NomacError, match=cause):
+            run(**change)
+    assert tiny.contents(tmp_path) == written
+    # A run may resume with more calls, and with noise that was matched to the chip anew.
+    assert "budget" not in "".join(run(hardware=HIDDEN, budget=None).nomac.notes)
 
 
 def test_misuse_is_named(tmp_path):

@@ -242,3 +242,10 @@ def test_other_hardware_applies_is_named_and_leaves_the_model_as_it_was():
     assert other["l2"] < 1e-5 < own["spread"]["l2"] < own["l2"]
     assert (other["hardware"], own["seeds"]) == ("ideal", 3)
     assert model(data[0]).equal(twin(data[0]))
+
+
+@pytest.mark.parametrize("option", ["samples", "seq_len", "steps", "max_steps", "ages"])
+def test_sizes_beyond_all_need_are_refused(option):
+    value = list(range(1000)) if option == "ages" else 10**11
+    with pytest.raises(nomac.NomacError, match=f"Invalid option: {option}"):
+        nomac.calibrate(tiny.mlp(), tiny.vectors(), **{option: value})

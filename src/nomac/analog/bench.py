@@ -1,21 +1,37 @@
 """A chip on the test bench: how often to repeat a measurement, how many calls to spend, where to keep results."""
 
 import hashlib
-import json
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from pydantic import BaseModel, PositiveFloat, ValidationError
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from nomac.analog.chip import Chip, TileName
 from nomac.analog.layer import AnalogLayer
 from nomac.analog.tiling import Tile
 from nomac.errors import NomacError
 from nomac.files import new_file
+from nomac.network.identity import tensor_digest
+from nomac.network.job import Job
+from nomac.network.journal import fingerprint
+from nomac.settings import AnalogSettings
 
 _OUT_OF_CALLS = "The budget of chip calls ran out. The tiles that were not reached keep their first ranges."
+_OTHER = {
+    "model": "another model or release",
+    "data": "other data",
+    "settings": "other settings",
+    "tiles": "other tiles or converters",
+}
+
+
+class _Journal(BaseModel, allow_inf_nan=False):
+    run: dict[str, str]
+    ranges: dict[str, PositiveFloat]  # of the finished tiles
 
 
 class _BudgetSpent(Exception):
@@ -46,26 +62,16 @@ class Bench:
         self.journal = Path(journal) if journal else None
         self._finished: dict[str, float] = {}
         self._programmed: set[TileName] = set()
-        self._job = ""
+        self._run: dict[str, str] = {}
 
-    def open(self, layers: Mapping[str, AnalogLayer], method: str) -> None:
-        """Read the journal, which must be of the same weights, tiles and method."""
-        digest = hashlib.blake2b(method.encode(), digest_size=16)
-        for name, layer in layers.items():
-            digest.update(repr((name, layer.tiles, layer.layout()["preconditioner"])).encode())
-            digest.update(layer.matrix.float().contiguous().numpy().data)
-        self._job, self._finished, self._programmed = digest.hexdigest(), {}, set()
-        if self.journal and self.journal.exists():
-            try:
-                saved = json.loads(self.journal.read_bytes())
-                job, self._finished = (
-                    saved["job"],
-                    {tile: float(alpha) for tile, alpha in saved["ranges"].items()},
-                )
-            except ValueError, KeyError, TypeError, AttributeError:
-                raise NomacError(f"{self.journal} is not a nomac journal. Name another file.") from None
-            if job != self._job:
-                raise NomacError(f"{self.journal} is the journal of another model or method. Name another file.")
+    def open(self, job: Job, layers: Mapping[str, AnalogLayer], settings: AnalogSettings) -> None:
+        """Begin a run. A journal that is there already must be of the same model, data, settings and tiles."""
+        self._finished, self._programmed = {}, set()
+        if self.journal is None:
+            return
+        self._run = _describe_run(job, layers, settings, self.repeats)
+        if self.journal.exists():
+            self._finished = self._read(self.journal)
         self._write()
 
     @contextmanager
@@ -117,10 +123,39 @@ class Bench:
         self.calls += 1
         return self.chip.multiply(tile, x)
 
+    def _read(self, journal: Path) -> dict[str, float]:
+        try:
+            saved = _Journal.model_validate_json(journal.read_bytes())
+        except ValidationError:
+            raise NomacError(f"{journal} is not a nomac journal of this release. Name another file.") from None
+        for part, digest in self._run.items():
+            if saved.run.get(part) != digest:
+                raise NomacError(f"{journal} is the journal of a run with {_OTHER[part]}. Name another file.")
+        return saved.ranges
+
     def _write(self) -> None:
         if self.journal:
             with new_file(self.journal) as draft:
-                draft.write_text(json.dumps({"job": self._job, "ranges": self._finished}, indent=1))
+                draft.write_text(_Journal(run=self._run, ranges=self._finished).model_dump_json(indent=1))
+
+
+def _describe_run(
+    job: Job, layers: Mapping[str, AnalogLayer], settings: AnalogSettings, repeats: int
+) -> dict[str, str]:
+    """A digest of each thing that decides which range a tile ends with.
+
+    The hardware's noise is left out. The chip has its own, and `match_hardware` finds it a little different each time.
+    """
+    hardware = next(iter(layers.values())).hardware
+    converters = (hardware.dac, hardware.adc, hardware.cells.scale, hardware.register_bits)
+    data = [(batch.args, batch.kwargs, batch.labels) for batch in job.batches]
+    parts = {
+        "model": fingerprint(job.original, job.record.origin, [], None, job.ranks),
+        "data": tree_map_only(Tensor, tensor_digest, data),
+        "settings": (settings.model_dump(mode="json", exclude={"device"}), repeats),
+        "tiles": (converters, [(name, layer.tiles, layer.layout()) for name, layer in layers.items()]),
+    }
+    return {part: hashlib.sha256(repr(value).encode()).hexdigest() for part, value in parts.items()}
 
 
 def _entry(layer: AnalogLayer, tile: Tile) -> str:

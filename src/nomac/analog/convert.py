@@ -15,8 +15,10 @@ from nomac.analog.diagnostics import diagnose
 from nomac.analog.greedy import greedy
 from nomac.analog.hardware import Hardware, HardwareLike, load_hardware
 from nomac.analog.layer import AnalogLayer
+from nomac.analog.moving import hardware_totals, move
 from nomac.analog.rules import RangeRule
 from nomac.analog.search import Judge
+from nomac.analog.tiling import check_tile_count
 from nomac.analog.tune import tune
 from nomac.errors import NomacError, validating
 from nomac.network.batches import regroup, spread
@@ -32,7 +34,6 @@ from nomac.summary import some_of
 # greedy runs the model a few times for each tile, so unless `samples` is set it scores on this many vectors.
 _GREEDY_VECTORS, _CHIP_VECTORS = 2048, 512
 _DIAGNOSED_VECTORS = 1024
-_MOST_TILES = 1_000_000
 
 
 @torch.inference_mode(False)  # The searches take gradients, whatever mode the caller is in.
@@ -54,7 +55,7 @@ def calibrate(
     hardware = _checked(load_hardware(hardware), settings, chip)
     bench = chip if chip is None or isinstance(chip, Bench) else Bench(chip)
     job = start("analog", model, data, settings, "required", settings.metric == "accuracy", hardware)
-    _check_size(job, hardware)
+    check_tile_count((geometry_of(job.original.get_submodule(name)) for name in job.layers), hardware.tile)
     judge = None
     if settings.method == "greedy":
         batches = (
@@ -80,8 +81,7 @@ def calibrate(
     job.measure_fit()
     diagnose(job, spread(regroup(job.batches, 512), _DIAGNOSED_VECTORS))
 
-    job.record.totals |= {"tiles": sum(len(layer.tiles) for layer in layers), "history": history}
-    job.record.totals |= {"hardware": hardware.name, "age": hardware.age}
+    job.record.totals |= hardware_totals(converted_layers(job.model), hardware) | {"history": history}
     if bench:
         job.record.totals["chip_calls"] = bench.calls
     for layer in layers:
@@ -97,14 +97,14 @@ def configure(
 ) -> nn.Module:
     """Put a calibrated model on other hardware, at another age or on another seed's chip, and restart its noise.
 
-    What is not given stays as it is. Returns the model, which is changed in place.
+    What is not given stays as it is. Tiles of another size take the widest of the calibrated ranges that they
+    overlap, and those ranges come back with their size. Returns the model, which is changed in place.
     """
     if record_of(model).target != "analog":
         raise NomacError("Hardware, ages and seeds are for analog models, and this is a shift model.")
     chosen = hardware_of(model) if hardware is None else load_hardware(hardware)
     chosen = chosen if age is None else chosen.changed(age=age)
-    for layer in converted_layers(model).values():
-        layer.configure(chosen, layer.seed if seed is None else seed)
+    move(model, chosen, seed)
     return model
 
 
@@ -119,6 +119,8 @@ def configured(
     """`configure` for a while. With a `chip`, the layers run on that."""
     layers = converted_layers(model).values()
     before = [vars(layer) | {"_buffers": layer._buffers.copy()} for layer in layers]
+    record = record_of(model)
+    totals = record.totals
     try:
         configure(model, hardware, age, seed)
         for layer in layers if chip is not None else ():
@@ -126,6 +128,7 @@ def configured(
             layer.reprogram()
         yield
     finally:
+        record.totals = totals
         for layer, state in zip(layers, before, strict=True):
             vars(layer).update(state)
 
@@ -150,13 +153,6 @@ def _checked(hardware: Hardware, settings: AnalogSettings, chip: Chip | None) ->
     if "snr" in (settings.method, settings.start) and not (chip or hardware.noise.output or hardware.adc.enabled):
         raise NomacError(f"The hardware {hardware.name} has no output noise and no ADC, so snr has no target.")
     return hardware.changed(adc={"adjustable": True}) if settings.fit_adc else hardware
-
-
-def _check_size(job: Job, hardware: Hardware) -> None:
-    shapes, size = (geometry_of(job.original.get_submodule(name)) for name in job.layers), hardware.tile
-    tiles = sum(-(-s.width // size.rows) * -(-s.outputs // s.groups // size.columns) * s.groups for s in shapes)
-    if tiles > _MOST_TILES:
-        raise NomacError(f"The model takes {tiles} tiles of {size.rows} x {size.columns}; the limit is {_MOST_TILES}.")
 
 
 def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None) -> None:
@@ -188,7 +184,7 @@ def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: 
         layers |= job.journal.layers(f"ranges-{index}", partial(measure, stage), empty)
         job.pager.clear()
     if bench:
-        bench.open(layers, settings.method)
+        bench.open(job, layers, settings)
         for each in waiting:
             with bench.running([each.layer], job.record.notes) if rule == "snr" else nullcontext():
                 _apply(job, each, bench)

@@ -11,7 +11,7 @@ from nomac.analog.hardware import Hardware
 from nomac.analog.kernels import Work
 from nomac.analog.noise import key_of
 from nomac.analog.registers import rounded
-from nomac.analog.tiling import Tile, lay_out
+from nomac.analog.tiling import Tile, lay_out, widest_overlapped
 from nomac.errors import NomacError
 from nomac.network.matmul import ROUGH
 from nomac.network.matrix import MatrixLayer, bias_of, weight_of
@@ -85,15 +85,11 @@ class AnalogLayer(MatrixLayer):
         """Move to another chip. A tile of a new size takes the widest range of those that it overlaps."""
         if (hardware, seed) != (self.hardware, self.seed):
             self.reprogram()
-        old, self.hardware, self.seed, self.draw = self.tiles, hardware, seed, 0
-        self.tiles = self._lay_out()
-        if self.tiles != old:
-            cells = torch.empty(self.geometry.outputs, old[-1].inputs.stop)
-            for tile in old:
-                cells[tile.outputs, tile.inputs] = self.input_range[tile.row, tile.column]
-            widest = torch.stack([cells[tile.outputs, tile.inputs].max() for tile in self.tiles])
-            self.input_range = widest.view(self.tiles[-1].row + 1, -1)
-            self.adc_range = self.column_top = None
+        resized = hardware.tile != self.hardware.tile
+        self.hardware, self.seed, self.draw = hardware, seed, 0
+        if resized and (tiles := self._lay_out()) != self.tiles:
+            self.input_range = widest_overlapped(self.input_range, self.tiles, tiles)
+            self.tiles, self.adc_range, self.column_top = tiles, None, None
 
     def reprogram(self) -> None:
         # Keyed by age, as tuning for several ages goes back and forth. Each has the tops that it was programmed with.
