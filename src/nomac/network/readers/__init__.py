@@ -8,16 +8,19 @@ from nomac.errors import NomacError
 from nomac.network.batches import Batch, Counted, batches_of
 from nomac.network.pretrained import context_length, is_causal, require_processor
 from nomac.network.readers.images import image_batches
-from nomac.network.readers.tables import SUFFIXES, read_table, row_batches
-from nomac.network.readers.text import read_text, window_batches, with_spare
+from nomac.network.readers.sentences import row_batches
+from nomac.network.readers.windows import window_batches
 
 # How many samples calibration takes unless told.
 _WINDOW_TOKENS, _ROWS, _IMAGES = 16_384, 512, 32
+_LENGTH = 512
 
 
 def check_path(path: Path) -> None:
     if not path.exists():
         raise NomacError(f"There is no file or folder at {path}.")
+    if not path.is_file() and not path.is_dir():
+        raise NomacError(f"{path} is a pipe or a device, which cannot be read twice. Save the data in a file.")
     if path.is_file() and not path.stat().st_size:
         raise NomacError(f"{path} is empty.")
 
@@ -36,14 +39,15 @@ def read(
 
     `labelled` asks for the data's labels where it has some, and `labels` names a file of class names.
     """
-    return _read(path, model, samples, seq_len, calibrating, labelled, labels)[0]
+    chosen, _ = _read(path, model, samples, seq_len, calibrating, labelled, labels)
+    return chosen
 
 
 def read_calibration(
     path: Path, model: Any, samples: int | None, seq_len: int | None, labelled: bool
 ) -> tuple[list[Batch], list[Batch]]:
     """The batches to calibrate on, and a few other samples of the file to measure the error on, if it has any left."""
-    chosen, spare = _read(path, model, samples, seq_len, True, labelled, None)
+    chosen, spare = _read(path, model, samples, seq_len, calibrating=True, labelled=labelled, labels=None)
     return list(chosen), list(spare)
 
 
@@ -56,27 +60,35 @@ def _read(
     labelled: bool,
     labels: Path | None,
 ) -> list[Iterable[Batch]]:
+    """The chosen samples, and the spare ones."""
     check_path(path)
     processor = require_processor(model)
     takes = model.main_input_name
-    if takes != ("pixel_values" if path.is_dir() else "input_ids"):
-        wanted = {"pixel_values": "a folder of images", "input_ids": "a text file or a table"}
-        raise NomacError(f"This model needs {wanted.get(takes, 'batches of tensors from Python')}, not {path}.")
-    if path.is_dir():
-        parts = image_batches(path, model, processor, samples or (_IMAGES if calibrating else None), labelled, labels)
-        return [Counted(batches_of(part, model), len(part)) if part else [] for part in parts]
+    if takes == "pixel_values" and path.is_dir():
+        samples = samples or (_IMAGES if calibrating else None)
+        images = image_batches(path, model, processor, samples, calibrating, labelled, labels)
+        return [Counted(batches_of(group, model), len(group)) if group else [] for group in images]
+    if takes != "input_ids":
+        wanted = "a folder of images" if takes == "pixel_values" else "batches of tensors from Python"
+        raise NomacError(f"This model needs {wanted}, not {path}.")
 
-    length = context_length(model, seq_len, 512)
-    table = read_table(path) if path.suffix.lower() in SUFFIXES else None
+    length = _length(model, seq_len)
     if is_causal(model):
-        text = "\n\n".join(map("\n".join, table.texts)) if table else read_text(path)
         samples = samples or (max(1, _WINDOW_TOKENS // length) if calibrating else None)
-        groups = window_batches(path, text, processor, samples, length)
+        texts = window_batches(path, processor, samples, length, calibrating)
     else:
-        table = table or read_table(path)
-        chosen = with_spare(len(table.texts), samples or (_ROWS if calibrating else None), 32)
-        groups = [
-            list(row_batches(table, model, processor, rows, length, labelled, labels)) if rows else []
-            for rows in chosen
-        ]
-    return [list(batches_of(group, model)) if group else [] for group in groups]
+        samples = samples or (_ROWS if calibrating else None)
+        texts = row_batches(path, model, processor, samples, length, calibrating, labelled, labels)
+    return [list(batches_of(group, model)) if group else [] for group in texts]
+
+
+def _length(model: Any, seq_len: int | None) -> int:
+    """The most tokens in a sample. RoBERTa and its kin count positions from after the pad id, and so have fewer."""
+    length = context_length(model, seq_len, _LENGTH)
+    for name, table in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limit = len(table.weight) - table.padding_idx - 1
+            if seq_len and seq_len > limit:
+                raise NomacError(f"seq_len is {seq_len}, but the model has only {limit} positions.")
+            length = min(length, limit)
+    return length

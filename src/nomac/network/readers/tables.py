@@ -1,181 +1,234 @@
-"""Tables of texts and labels: CSV, TSV, JSON Lines and Parquet. A plain text file is a row a line."""
+"""Tables as streams of records: CSV, TSV, JSON, JSON Lines, Parquet and spreadsheets."""
 
 import csv
-import io
 import json
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nomac.errors import NomacError
-from nomac.network.readers.labels import class_indices, is_classifier
-from nomac.network.readers.text import LARGEST_FILE, read_text
+from nomac.network.readers.jsonfiles import json_values, records_in
+from nomac.network.readers.labels import NamedIndex
+from nomac.network.readers.text import open_bytes, open_text, read_lines, suffix_of
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+_DELIMITED = (".csv", ".tsv", ".tab")
+_JSON = (".json", ".jsonl", ".ndjson")
+_PARQUET = (".parquet", ".pq")
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+# The header is looked for in so many lines, as titles may stand above it.
+_TITLE_LINES = 20
+_LONGEST_CELL = 2**25
 
-# Sets of columns, any one of which will do.
-Wanted = Sequence[tuple[str, ...]]
-
-_TEXT_COLUMNS = (
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-    *((name,) for name in ("text", "sentence", "content", "review", "prompt")),
-)
-_LABEL_COLUMNS = ("label", "labels", "class", "target", "sentiment")
-_BATCH_ROWS, _BATCH_TOKENS = 32, 4096
+# Each record comes with the number of its line or row. Its keys are in lower case.
+type Records = Iterator[tuple[int, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
-class Table:
-    texts: list[tuple[str, ...]]  # one text a row, or a pair
-    labels: list[str] | None
+class Columns:
+    """What a reader looks for in a table."""
+
+    choices: tuple[tuple[str, ...], ...]  # sets of columns, any one of which will do
+    optional: tuple[str, ...]
+    lack: str  # what to say of a table that has none of the choices
+
+    def are_among(self, header: Iterable[Any]) -> bool:
+        names = set(map(_name, header))
+        return any(names.issuperset(choice) for choice in self.choices)
+
+    def include(self, name: str) -> bool:
+        return name in self.optional or any(name in choice for choice in self.choices)
+
+    def missing(self, where: Path | str, header: Iterable[Any]) -> NomacError:
+        shown = [str(name)[:40] for name in islice(header, 12)]
+        return NomacError(f"{where} has the columns {shown}, and {self.lack}.")
 
 
-def read_table(path: Path) -> Table:
-    if path.suffix.lower() not in SUFFIXES:
-        return Table([(line.strip(),) for line in read_text(path).split("\n") if line.strip()], None)
-    header, rows = _cells(path, _TEXT_COLUMNS)
-    names = _names(header)
-    if (columns := _first_present(_TEXT_COLUMNS, names)) is None:
-        raise NomacError(f"{path} has no text column. Its columns are {header}; name one 'text'.")
-    label = next((name for name in _LABEL_COLUMNS if name in names), None)
-    for name in (*columns, label):
-        if name and names.count(name) > 1:
+def is_table(path: Path) -> bool:
+    return suffix_of(path) in _DELIMITED + _JSON + _PARQUET + _SPREADSHEETS
+
+
+def place(path: Path, number: int) -> str:
+    """Where a record is, to begin a message."""
+    return f"{path}, {'row' if suffix_of(path) in _PARQUET + _SPREADSHEETS else 'line'} {number},"
+
+
+def read_records(path: Path, columns: Columns) -> Records:
+    """A file with no table's suffix is read as CSV."""
+    suffix = suffix_of(path)
+    if suffix in _JSON:
+        return _json(path, columns)
+    if suffix in _PARQUET:
+        return _parquet(path, columns)
+    if suffix in _SPREADSHEETS:
+        return _spreadsheet(path, columns)
+    return _delimited(path, columns)
+
+
+def _name(key: Any) -> str:
+    return str(key).strip().casefold()
+
+
+def _names(path: Path, header: Collection[Any], columns: Columns) -> list[str]:
+    names = list(map(_name, header))
+    for name in names:
+        if columns.include(name) and names.count(name) > 1:
             raise NomacError(f"{path} has two columns named {name!r}.")
-    cells = [dict(zip(names, ("" if c is None else str(c).strip() for c in row), strict=False)) for row in rows]
-    cells = [row for row in cells if all(row.get(name) for name in columns)]
-    if not cells:
-        raise NomacError(f"{path} has no rows with text.")
-    texts = [tuple(row[name] for name in columns) for row in cells]
-    labels = [row.get(label, "") for row in cells] if label else []
-    if any(labels) and not all(labels):
-        raise NomacError(f"{path} has labels, but none for the text {texts[labels.index('')][0][:60]!r}.")
-    return Table(texts, labels if any(labels) else None)
+    return names
 
 
-def row_batches(
-    table: Table,
-    model: Any,
-    tokenizer: Any,
-    rows: list[int],
-    length: int,
-    labelled: bool,
-    names: Path | None,
-) -> Iterator[dict[str, Any]]:
-    columns = map(list, zip(*(table.texts[row] for row in rows), strict=True))
-    encoded = dict(tokenizer(*columns, truncation=True, max_length=length))
-    labels = None
-    if labelled and table.labels and is_classifier(model):
-        labels = torch.tensor(class_indices([table.labels[row] for row in rows], model, names))
-
-    # Rows of like length go together, so that little is padding.
-    order = sorted(range(len(rows)), key=lambda row: -len(encoded["input_ids"][row]))
-    can_pad = tokenizer.pad_token is not None and getattr(model.config, "pad_token_id", None) is not None
-    while order:
-        size = min(_BATCH_ROWS, max(1, _BATCH_TOKENS // len(encoded["input_ids"][order[0]]))) if can_pad else 1
-        chosen, order = order[:size], order[size:]
-        fields = {key: [values[row] for row in chosen] for key, values in encoded.items()}
-        batch = dict(tokenizer.pad(fields, padding=can_pad, return_tensors="pt"))
-        yield batch if labels is None else batch | {"labels": labels[chosen]}
+def _json(path: Path, columns: Columns) -> Records:
+    is_document = suffix_of(path) == ".json"
+    values = json_values(path, may_be_array=is_document)
+    first = list(islice(values, 2))
+    is_alone = len(first) == 1
+    for line, value in chain(first, values):
+        for record in records_in(value, columns.are_among, is_alone, is_document):
+            if not isinstance(record, dict):
+                raise NomacError(f"{place(path, line)} has {str(record)[:40]} where a JSON object or a text belongs.")
+            yield line, {_name(key): cell for key, cell in record.items()}
 
 
-def read_numbers(path: Path, columns: tuple[str, ...]) -> list[list[float]]:
-    """The named columns of a table of numbers. A decimal comma counts as a point."""
-    if not path.is_file():
-        raise NomacError(f"There is no file at {path}.")
-    header, rows = _cells(path, [columns])
-    if not set(columns) <= set(names := _names(header)):
-        raise NomacError(f"{path} needs the columns {' and '.join(columns)}, but has {header}.")
-    cells = [
-        [str(row[names.index(name)] if len(row) == len(names) else "") for name in columns] for row in rows if any(row)
-    ]
-    try:
-        numbers = [[float(cell.replace(",", ".")) for cell in column] for column in zip(*cells, strict=True)]
-    except ValueError as error:
-        raise NomacError(f"{path} has a cell that is no number: {str(error).rpartition(': ')[2]}.") from None
-    if not numbers or not all(math.isfinite(number) for column in numbers for number in column):
-        raise NomacError(f"{path} needs rows of finite numbers.")
-    return numbers
-
-
-def _names(header: list[str]) -> list[str]:
-    return [name.strip().casefold() for name in header]
-
-
-def _first_present(wanted: Wanted, names: list[str]) -> tuple[str, ...] | None:
-    return next((columns for columns in wanted if set(columns) <= set(names)), None)
-
-
-def _cells(path: Path, wanted: Wanted) -> tuple[list[str], list[list[Any]]]:
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return _delimited(path, wanted)
-    records = _parquet(path) if suffix == ".parquet" else _json_lines(path)
-    records = [{key.strip().casefold(): value for key, value in record.items()} for record in records]
-    header = list(dict.fromkeys(key for record in records for key in record))
-    return header, [[record.get(key) for key in header] for record in records]
-
-
-def _parquet(path: Path) -> list[dict[str, Any]]:
+def _parquet(path: Path, columns: Columns) -> Records:
     import pyarrow.parquet
 
-    if path.stat().st_size > LARGEST_FILE:
-        raise NomacError(f"{path} is over 1 GiB. Pass a part of it: a few thousand rows are enough.")
-    try:
-        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise NomacError(f"{path} is not a Parquet file: {error}") from None
+    with open_bytes(path) as stored:
+        try:
+            file = pyarrow.parquet.ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
+            schema = file.schema_arrow
+            if not columns.are_among(schema.names):
+                raise columns.missing(path, schema.names)
+            used = [key for key in schema.names if columns.include(_name(key))]
+            names, classes = _names(path, used, columns), _schema_classes(schema.metadata)
+            batches = file.iter_batches(256, columns=used, use_threads=False)
+            for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                cells = (_named(row[key], classes[key]) if key in classes else row[key] for key in used)
+                yield number, dict(zip(names, cells, strict=True))
+        except (pyarrow.ArrowException, json.JSONDecodeError) as error:
+            raise NomacError(f"{path} is not a Parquet file: {error}") from None
 
 
-def _json_lines(path: Path) -> list[dict[str, Any]]:
-    records = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                records.append(json.loads(line))
-            except json.JSONDecodeError as error:
-                raise NomacError(f"{path}, line {number}, is not JSON: {error.msg}.") from None
-            if not isinstance(records[-1], dict):
-                raise NomacError(f"{path}, line {number}, is not a JSON object.")
-    return records
+def _schema_classes(metadata: dict[bytes, bytes] | None) -> dict[str, list[str]]:
+    """The class names that Hugging Face's `datasets` stores for a column of indices, or of lists of them."""
+    features = json.loads((metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    classes = {}
+    for column, feature in features.items():
+        item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(item, dict) and item.get("_type") == "ClassLabel":
+            classes[column] = item["names"]
+    return classes
 
 
-def _delimited(path: Path, wanted: Wanted) -> tuple[list[str], list[list[str]]]:
-    """The header is the first line that has some wanted columns; titles may stand above it."""
-    lines = read_text(path).split("\n")
-    own = "\t" if path.suffix.lower() == ".tsv" else ","
-    for start, line in enumerate(lines[:20]):
-        for delimiter in (own, *",;\t|"):
-            header = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            if _first_present(wanted, _names(header)):
-                return header, list(_rows(path, lines, start + 1, delimiter, len(header)))
-    return next(csv.reader([lines[0][:200]], delimiter=own), []), []
+def _named(cell: Any, classes: list[str]) -> Any:
+    if isinstance(cell, list):
+        return [_named(item, classes) for item in cell]
+    if isinstance(cell, int) and cell < len(classes):
+        return NamedIndex(cell, classes[cell] if cell >= 0 else None)
+    return cell
 
 
-def _rows(path: Path, lines: list[str], start: int, delimiter: str, width: int) -> Iterator[list[str]]:
-    body = lines[start:]
-    # A TSV whose lines all have the header's width is a row a line, so a stray quote joins none.
-    if delimiter == "\t" and all(line.count("\t") == width - 1 for line in body if line.strip()):
-        yield from ([_unquoted(cell) for cell in line.split("\t")] for line in body)
-        return
-    csv.field_size_limit(LARGEST_FILE)
-    reader = csv.reader(io.StringIO("\n".join(body)), delimiter=delimiter, strict=True, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any(cell.strip() for cell in row[width:]):
-                raise csv.Error(f"{len(row)} fields under a header of {width}; quote text with {delimiter!r} in it")
-            yield row
-    except csv.Error as error:
-        raise NomacError(f"{path}, line {start + reader.line_num}: {error}.") from None
+def _spreadsheet(path: Path, columns: Columns) -> Records:
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+    with open_bytes(path) as file:
+        try:
+            book = CalamineWorkbook.from_filelike(file)
+            sheets = {
+                sheet.name: book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(skip_empty_area=False)
+                for sheet in book.sheets_metadata
+                if sheet.visible == SheetVisibleEnum.Visible
+            }
+        except CalamineError as error:
+            raise NomacError(f"{path} is not a spreadsheet that can be read: {error}.") from None
+    tables = [name for name, rows in sheets.items() if any(map(columns.are_among, rows[:_TITLE_LINES]))]
+    if not tables:
+        raise columns.missing(path, next(filter(any, chain(*sheets.values())), []))
+    if len(tables) > 1:
+        raise NomacError(f"{path} has tables on the sheets {tables[0]!r} and {tables[1]!r}. Save the one to use alone.")
+    rows = enumerate(sheets[tables[0]], 1)
+    names = _names(path, next(row for _, row in rows if columns.are_among(row)), columns)
+    for number, row in rows:
+        # A spreadsheet stores 12 as 12.0.
+        cells = (int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row)
+        yield number, dict(zip(names, cells, strict=True))
+
+
+def _delimited(path: Path, columns: Columns) -> Records:
+    start, delimiter, header = _header(path, columns)
+    names, width = _names(path, header, columns), len(header)
+    with open_text(path) as file:
+        # A TSV whose lines all have the header's width is a row a line, so a stray quote joins none.
+        body = islice(file, start, None)
+        row_a_line = delimiter == "\t" and all(line.count("\t") == width - 1 for line in body if line.strip())
+        file.seek(0)
+        body = islice(file, start, None)
+        if row_a_line:
+            for number, line in enumerate(body, start + 1):
+                yield number, dict(zip(names, map(_unquoted, line.rstrip("\n").split("\t")), strict=False))
+            return
+        csv.field_size_limit(_LONGEST_CELL)
+        reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
+        try:
+            for row in reader:
+                if len(row) > width and any(cell.strip() for cell in row[width:]):
+                    raise csv.Error(f"{len(row)} fields under a header of {width}; quote text with {delimiter!r} in it")
+                if row:
+                    yield start + reader.line_num, dict(zip(names, row, strict=False))
+        except csv.Error as error:
+            raise NomacError(f"{path}, line {start + reader.line_num}: {error}.") from None
+
+
+def _header(path: Path, columns: Columns) -> tuple[int, str, list[str]]:
+    """The number, the delimiter and the cells of the first line that has the wanted columns."""
+    lines = list(islice(read_lines(path, 10_000), _TITLE_LINES))
+    usual = "," if suffix_of(path) == ".csv" else "\t"
+    for number, line in enumerate(lines, 1):
+        for delimiter in (usual, *",;\t|"):
+            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if columns.are_among(header):
+                return number, delimiter, header
+    raise columns.missing(path, next(csv.reader(lines[:1], delimiter=usual)))
 
 
 def _unquoted(cell: str) -> str:
     inner = cell[1:-1]
     quoted = len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inner.replace('""', "")
     return inner.replace('""', '"') if quoted else cell
+
+
+def read_numbers(path: Path, names: tuple[str, ...]) -> list[list[float]]:
+    """The named columns of a table of numbers, which has either decimal points or decimal commas."""
+    if not path.is_file():
+        raise NomacError(f"There is no file at {path}.")
+    columns = Columns((names,), (), f"needs the columns {' and '.join(names)}")
+    cells = [
+        (number, str(record.get(name, "")).strip())
+        for number, record in read_records(path, columns)
+        if any(str(cell).strip() for cell in record.values())
+        for name in names
+    ]
+    if not cells:
+        raise NomacError(f"{path} needs rows of finite numbers.")
+    numbers = [_number(path, number, cell) for number, cell in cells]
+    if commas := [(number, cell) for number, cell in cells if "," in cell]:
+        may_be_thousands = all(re.fullmatch(r"\D?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas)
+        if may_be_thousands or any("." in cell for _, cell in cells):
+            number, cell = commas[0]
+            raise NomacError(
+                f"{place(path, number)} has {cell!r}, whose comma may mark decimals or thousands. "
+                "Write all numbers with decimal points, and no marks for thousands."
+            )
+    return [numbers[column :: len(names)] for column in range(len(names))]
+
+
+def _number(path: Path, line: int, cell: str) -> float:
+    try:
+        number = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        raise NomacError(f"{place(path, line)} has a cell that is no number: {cell[:40]!r}.") from None
+    if not math.isfinite(number):
+        raise NomacError(f"{place(path, line)} has {cell!r}, but needs finite numbers.")
+    return number
