@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import tiny
+import torch
+import transformers
 from PIL import Image
 from torch import nn
 
@@ -176,3 +178,103 @@ def test_names_stay_text_in_a_report(convert, run, tmp_path):
     assert "&lt;script&gt;" in page
     assert "<script" not in page
     assert '<b>"' not in page
+
+
+def write_rows(path, count=32):
+    """A table with the tiny classifier's own answers, a quarter of them turned wrong."""
+    sentences = tiny.sentences(count)
+    batch = dict(tiny.tokenizer()(sentences, padding=True, return_tensors="pt"))
+    labels = tiny.output(tiny.build("bert"), batch).argmax(1)
+    labels[: count // 4] = 1 - labels[: count // 4]
+    rows = [f"{sentence}\t{label}\n" for sentence, label in zip(sentences, labels.tolist(), strict=True)]
+    path.write_text("text\tlabel\n" + "".join(rows), encoding="utf-8")
+
+
+def test_accuracy_comes_with_its_intervals_at_the_age_tuned_for(run, folders, tmp_path):
+    write_rows(tmp_path / "rows.tsv")
+    run("calibrate", folders["bert"], "-o", "aged", "--data", "rows.tsv", "--steps", 2, "--ages", "1h,90d")
+    run("calibrate", folders["bert"], "-o", "exact", "--data", "rows.tsv", "--hardware", "ideal", "--method", "absmax")
+    table = run("eval", "aged", "--data", "rows.tsv")
+    assert re.search(r"float +75.00%\n +95% interval +57.89% to 86.75%\n", table)
+    assert re.search(r"% \+- .*\n +95% interval .*\n +against float +\S+ points\n +95% interval +-\S+ to \S+\n", table)
+
+    result = run("report", "exact", "aged", "--data", "rows.tsv", "--json")
+    exact, aged, gaps = result["quality"]["exact"], result["quality"]["aged"], result["against_first"]["aged"]
+    assert aged["age"] == 90 * 86_400
+    # The first checkpoint equals the float model, so the gap from it is the gap from float.
+    for key in ("accuracy_gap", "accuracy_gap_low", "accuracy_gap_high"):
+        assert gaps[key] == pytest.approx(aged[key])
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert exact["accuracy"] == 0.75
+    assert "<b>75.0%</b>accuracy<small>95% interval: 57.9% to 86.7%" in page
+    assert "at an age of 90 d" in page
+    assert f"{100 * gaps['accuracy_gap_low']:+.1f} to" in page.partition("Against exact")[2].partition("</table>")[0]
+
+
+def test_an_embedding_model_shows_only_its_relative_error(run, text, tmp_path):
+    tiny.build("bert").bert.save_pretrained("source")
+    tiny.tokenizer().save_pretrained("source")
+    run("calibrate", "source", "-o", "out", "--data", text, "--method", "absmax", "--samples", 8)
+    assert run("eval", "out", "--data", text, "--samples", 8).splitlines()[0].split() == ["l2"]
+    run("report", "out", "out", "--data", text, "--samples", 8)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "relative error of the output" in page
+    assert not re.search(r"\b(KL|Agreement|top choices)\b", re.sub(r'src="[^"]*"', "", page))
+
+
+def test_a_report_names_no_folder_above_and_follows_a_moved_source(run, text, tmp_path):
+    private = tmp_path / "Private Person" / "secret"
+    model = nomac.calibrate(tiny.save("llama", private / "source"), text, method="absmax", samples=2)
+    model.nomac.notes += [
+        f"Read from {private / 'source'}.",
+        "See '/srv/secret/a.txt' or C:\\secret\\b.txt, and/or 1/2.",
+    ]
+    nomac.save(model, private / "out")
+    (private / "source").rename(private / "moved")
+
+    assert "--reference" in run("report", private / "out")
+    unmeasured = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "could not be measured anew" in unmeasured
+    with pytest.raises(SystemExit, match="--reference"):
+        run("report", private / "out", "--data", text)
+    run("report", private / "out", "--data", text, "--samples", 2, "--reference", private / "moved")
+    measured = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "2 samples of text.txt" in measured
+    for page in (unmeasured, measured):
+        assert "a.txt&#39; or b.txt, and/or 1/2." in page
+        assert not re.search(f"secret|Person|{tmp_path.name}|{text.parent.name}/", page)
+
+
+def test_a_report_replaces_only_a_report(run, text, tmp_path):
+    (tmp_path / "data.txt").write_bytes(text.read_bytes())
+    nomac.save(nomac.calibrate(tiny.save("bert", tmp_path / "source"), text, method="absmax", samples=4), "out")
+    for name in ("data.txt", "out/nomac.json", "out/nomac.safetensors", "source/model.safetensors"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(SystemExit, match="Name another file"):
+            run("report", "out", "--data", "data.txt", "-o", name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+def test_temperature_zero_takes_the_likeliest_token_whatever_the_config(run, folders, text, tmp_path):
+    model = nomac.calibrate(folders["llama"], text, "ideal", method="absmax", samples=2)
+    ids = tiny.tokenizer()("the film", return_tensors="pt")["input_ids"]
+    for _ in range(8):
+        ids = torch.cat([ids, tiny.output(model, ids)[:, -1:].argmax(-1)], 1)
+    model.generation_config = transformers.GenerationConfig(
+        do_sample=True,
+        repetition_penalty=5.0,
+        no_repeat_ngram_size=1,
+        suppress_tokens=ids[0, 2:].tolist(),
+        num_return_sequences=2,
+        return_dict_in_generate=True,
+    )
+    nomac.save(model, "out")
+    likeliest = tiny.tokenizer().decode(ids[0], skip_special_tokens=True)
+    assert len(likeliest.split()) > 2
+    assert run("generate", "out", "the film", "--max-tokens", 8, "--json")["text"] == likeliest
+    assert run("generate", "out", "the film", "--max-tokens", 8, "--temperature", 1e-3, "--json")["text"] != likeliest
+
+    model.model.norm.weight.data.fill_(torch.nan)
+    nomac.save(model, "out")
+    with pytest.raises(SystemExit, match="has NaN"):
+        run("generate", "out", "the film")

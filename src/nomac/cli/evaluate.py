@@ -3,11 +3,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from nomac.ages import ages_in, spoken
+from nomac.ages import ages_in
 from nomac.cli.options import Device, Folder, Json, Labels, show, under_torchrun
 from nomac.errors import NomacError
-
-_COLUMNS = {"perplexity": ".2f", "accuracy": ".2%", "kl": ".4f", "agreement": ".2%"}
 
 
 def evaluate(
@@ -24,10 +22,11 @@ def evaluate(
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity or accuracy, and KL and agreement against the float model."""
-    import nomac
+    """Measure perplexity or accuracy, and the distance from the float model. Both run in float32."""
     from nomac.analog import load_hardware
     from nomac.checkpoint import load_with_original, read_manifest
+    from nomac.evaluation import measure
+    from nomac.evaluation.display import table
     from nomac.network import readers
     from nomac.network.device import choose_device
 
@@ -44,24 +43,5 @@ def evaluate(
     model, original = load_with_original(folder, reference)
     options: dict[str, Any] = {"labels": labels, "samples": samples, "seq_len": seq_len, "seeds": seeds}
     options |= {"device": device, "distributed": under_torchrun()}
-    results = [nomac.evaluate(model, data, original, hardware=chip, **options) for chip in chips]
-    show(results if len(results) > 1 else results[0], _table(results), as_json)
-
-
-def _table(results: list[dict[str, Any]]) -> str:
-    first = results[0]
-    keys = [key for key in _COLUMNS if key in first] or ["l2"]
-
-    def cell(result: dict[str, Any], key: str, prefix: str = "") -> str:
-        style, spread = _COLUMNS.get(key, ".4f"), result.get("spread", {}).get(prefix + key)
-        value = f"{result[prefix + key]:{style}}" if prefix + key in result else ""
-        return value if spread is None else f"{value} +- {spread:{style}}"
-
-    rows = [["", *keys], ["float", *(cell(first, key, "float_") for key in keys)]]
-    for result in results:
-        name = f"{result['hardware']} at {spoken(result['age'])}" if "hardware" in result else "shift"
-        rows.append([name, *(cell(result, key) for key in keys)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows]
-    seeds = f"; mean and standard deviation over {first['seeds']} seeds" if first.get("spread") else ""
-    return "\n".join([*lines, f"{first['samples']} samples{seeds}."])
+    results = [measure(model, data, original, hardware=chip, **options).figures for chip in chips]
+    show(results if len(results) > 1 else results[0], table(results), as_json)

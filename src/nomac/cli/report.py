@@ -12,15 +12,21 @@ def report(
     data: Annotated[Path | None, Option(help="Unseen data to measure quality on.")] = None,
     labels: Labels = None,
     samples: Annotated[int, Option(min=1, help="How many windows, rows or images of it.")] = 32,
+    reference: Annotated[
+        list[str] | None, Option(help="The float model, if it has moved. Give one for all folders, or one for each.")
+    ] = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Write an HTML page on a converted model, or one that compares several."""
     from nomac.report import write_report
 
-    entries = write_report(folders, output, data, labels, samples, device)
-    show(
-        {"path": str(output), "quality": {entry.name: entry.quality for entry in entries}},
-        f"Wrote {output}.",
-        as_json,
-    )
+    entries = write_report(folders, output, data, labels, samples, device, reference)
+    result = {
+        "path": str(output),
+        "quality": {str(entry.folder): entry.quality for entry in entries},
+        "against_first": {str(entry.folder): entry.against_first for entry in entries if entry.against_first},
+    }
+    # These name files, so they are for the terminal and not for the page.
+    troubles = [f"{entry.folder} was not measured anew. {entry.trouble}" for entry in entries if entry.trouble]
+    show(result | {"notes": troubles}, "\n".join([*troubles, f"Wrote {output}."]), as_json)

@@ -4,29 +4,21 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nomac.errors import NomacError
-from nomac.network.batches import Batch, tensors_in
+from nomac.network.answers import grade, has_decoder, token_surprises
+from nomac.network.batches import Batch
+from nomac.network.outputs import main_output, meaning_of, named, scores_of
 
 _AT_ONCE = 2**18  # values of an output to work on at a time, so that they stay in cache
 _RULED_OUT = -1e4  # Models rule a class out by giving it a logit at or below this.
 
 
-def main_output(output: Any) -> Tensor:
-    """The logits, or else the first tensor that the model returns."""
-    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)
-    if isinstance(logits, Tensor):
-        return logits
-    if not (tensors := tensors_in(output)):
-        raise NomacError(f"The model returns {type(output).__name__}, with no tensor to compare.")
-    # A model that was given labels puts its loss first.
-    return next((tensor for tensor in tensors if tensor.ndim), tensors[0])
-
-
 def has_logits(output: Any) -> bool:
-    return isinstance(output, dict) and "logits" in output and output["logits"].shape[-1] > 1
+    """Whether the output has `logits` with several classes on their last axis."""
+    logits = named(output, "logits")
+    return logits is not None and logits.ndim > 0 and logits.shape[-1] > 1 and named(output, "pred_boxes") is None
 
 
 def positions(output: Any, batch: Batch, dtype: torch.dtype | None = torch.float32) -> Tensor:
@@ -129,20 +121,11 @@ def error_figures(sums: Tensor) -> dict[str, float]:
 
 def hits(output: Any, batch: Batch) -> Tensor:
     """Whether each labelled position is classified correctly."""
-    if batch.labels is None:
-        raise NomacError("Accuracy needs labels: a label column, class folders, or 'labels' in each batch.")
-    guesses = main_output(output).argmax(-1).flatten()
-    if guesses.numel() != batch.labels.numel():
-        raise NomacError(f"A batch has {batch.labels.numel()} labels for {guesses.numel()} predictions.")
-    labels = batch.labels.flatten()
-    return (guesses == labels)[labels >= 0]
+    right, counted = grade(scores_of(output, batch), batch, meaning_of(output, batch))
+    return right[counted]
 
 
 def surprises(output: Any, batch: Batch) -> Tensor:
-    """Minus the log probability of each real token, given those before it."""
-    logits, tokens = main_output(output), batch.kwargs.get("input_ids")
-    if tokens is None or logits.shape[:-1] != tokens.shape:
-        raise NomacError("Perplexity needs a causal language model, and batches with input_ids.")
-    real = batch.kwargs.get("attention_mask", torch.ones_like(tokens)).bool()
-    scored = F.pad(real[:, 1:] & real[:, :-1], (0, 1)).flatten()
-    return F.cross_entropy(logits.flatten(0, 1).float(), tokens.roll(-1, 1).flatten(), reduction="none")[scored]
+    """Minus the log probability of each token that counts, given those before it."""
+    nats, counted = token_surprises(main_output(output), batch, has_decoder(output, batch))
+    return nats[counted]

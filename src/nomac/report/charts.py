@@ -64,7 +64,9 @@ def search(name: str, history: list[float]) -> Markup:
 
 
 def by_age(runs: list[dict[str, Any]]) -> Markup:
-    key, label = _measure_of(runs[0])
+    key, label = _measure_of(*runs)
+    if not all(key in run for run in runs):
+        return Markup()
     with _chart("Quality against age", xlabel="age", ylabel=label, title="ageing", xscale="log") as chart:
         ages = [max(1, run["age"]) for run in runs]
         chart.axes.plot(ages, [run[key] for run in runs], ".-")
@@ -75,12 +77,17 @@ def by_age(runs: list[dict[str, Any]]) -> Markup:
 
 
 def comparison(entries: list[Entry]) -> Markup:
-    measured = [entry for entry in entries if entry.quality]
+    measured = [entry for entry in entries if "l2" in entry.quality or "kl" in entry.quality]
+    if not measured:
+        return Markup()
     key, label = _measure_of(*(entry.quality for entry in measured))
+    measured = [entry for entry in measured if key in entry.quality]
     with _chart("The checkpoints' errors", 9.2, xlabel=label) as chart:
-        bars = chart.axes.barh(range(len(measured)), [entry.quality[key] for entry in measured], 0.6)
+        chart.axes.barh(range(len(measured)), [entry.quality[key] for entry in measured], 0.6)
+        for place, quality in enumerate(entry.quality for entry in measured):
+            if f"{key}_low" in quality:
+                chart.axes.plot([quality[f"{key}_low"], quality[f"{key}_high"]], [place, place], "k|-")
         chart.axes.set_yticks(range(len(measured)), [entry.name[-40:] for entry in measured])
-        chart.axes.bar_label(bars, fmt="%.3g", padding=3)
         chart.axes.invert_yaxis()
     return chart.html
 

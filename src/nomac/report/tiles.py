@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from nomac.analog.diagnostics import HISTOGRAM_EDGES
 
 # Each map's key, its title, and the values at the good and the bad end of its colours.
-MAPS = (("snr", "SNR", "30 dB", "0 dB"), ("clipped", "Inputs clipped", "0.001 %", "30 %"))
+MAPS = (("snr", "SNR", "30 dB", "0 dB"), ("clipped", "Inputs clipped", "0.001%", "30%"))
 RANGE_AT = int(np.searchsorted(HISTOGRAM_EDGES, 0))
 BINS = len(HISTOGRAM_EDGES) - 1
 
