@@ -143,8 +143,7 @@ class Scorer:
             self._drop("", "kl", "agreement")
             return found
         if are_probabilities(exact):
-            logs = (each.float().clamp(min=torch.finfo(torch.float32).tiny).log() for each in (own, exact))
-            _, _, divergence = position_errors(*logs, logits=True)
+            _, _, divergence = position_errors(_as_logits(own), _as_logits(exact), logits=True)
         found["kl"] = _by_sample(owners, len(batch), divergence)
         found["agreement"] = _by_sample(owners, len(batch), _choices(own) == _choices(exact))
         return found
@@ -213,6 +212,10 @@ def _by_sample(owners: Tensor, samples: int, totals: Tensor, counts: Tensor | No
     """Add up the positions of each sample. Without `counts`, each position counts once."""
     weights = [None if each is None else each.cpu().double().numpy() for each in (totals, counts)]
     return np.stack([np.bincount(owners.numpy(), each, samples) for each in weights], 1)
+
+
+def _as_logits(probabilities: Tensor) -> Tensor:
+    return probabilities.float().clamp(min=torch.finfo(torch.float32).tiny).log()
 
 
 def _choices(scores: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def scores_of(output: Any, batch: Batch) -> Tensor:
 
 
 def meaning_of(
-    output: Any, batch: Batch, model: nn.Module | None = None, from_head: bool = False, kind: Kind | None = None
+    output: Any, batch: Batch, model: Any = None, from_head: bool = False, kind: Kind | None = None
 ) -> Meaning:
     """Judge by what the model declares, then by the labels, and then by the output itself.
 

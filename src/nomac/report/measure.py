@@ -38,7 +38,7 @@ class Entry:
     bytes: int  # of all its tensors on disk
     measured_on: str = "calibration data that was held back from the fit"
     measurement: evaluation.Measurement | None = None
-    inputs: bytes = b""  # a digest of the batches that it was measured on
+    inputs: str = ""  # a digest of the batches that it was measured on
     trouble: str | None = None  # why it could not be measured
     by_age: list[dict[str, Any]] = field(default_factory=list)
     against_first: dict[str, float] = field(default_factory=dict)
@@ -97,7 +97,7 @@ def _measure(
     # Of several ages that it was tuned for, the oldest is the hardest.
     entry.measurement = at(max(tuned, default=None), _SEEDS)
     entry.measured_on = f"{entry.quality['samples']} samples {origin}"
-    entry.inputs = hashlib.sha256(b"".join(tensor_digest(t) for batch in batches for t in batch.tensors)).digest()
+    entry.inputs = hashlib.sha256(b"".join(tensor_digest(t) for batch in batches for t in batch.tensors)).hexdigest()
     if hardware:
         ages = [age for age in _AGES if _covers(hardware, age)]
         # Two days is there for the one device that has no later age.
