@@ -2,27 +2,27 @@
 
 python benchmarks/rtl.py DATA
 
-KL comes from the results of shift.py, in the same --out folder. OpenSTA checks the delays.
+KL comes from the results of shift.py, in the same --out folder. OpenSTA checks delay and energy, as
+rtl_opensta.py describes: for every core on sky130, and for three on ASAP7 and on IHP SG13G2.
 """
 
-import re
-import subprocess
 from dataclasses import asdict, replace
 from functools import cache, partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import rtl_opensta
 from common import SMOLLM, Results, parser
 
 import nomac
 from nomac.cli.rtl import real_layer
 from nomac.rtl.compare import MULTIPLIERS
 from nomac.rtl.core import Core
-from nomac.rtl.cost import best_mapping, mapped_cost, total_area
+from nomac.rtl.cost import best_mapping, mapped_cost
 from nomac.rtl.design import Design
+from nomac.rtl.energy import cycle_energy
 from nomac.rtl.engine import Decoder
 from nomac.rtl.liberty import Library
-from nomac.rtl.switching import Workload
+from nomac.rtl.liberty.files import find_files
+from nomac.rtl.switching import Workload, simulate
 from nomac.rtl.weights import IntegerWeights, ShiftWeights
 from nomac.shift.format import Format
 
@@ -36,6 +36,18 @@ SHIFTS = {
     ShiftWeights(Format("sum4")): ({"bits": 4}, "joint, 4 bits"),
 }
 ARRAY, RADIX_4 = IntegerWeights(4, radix=2), IntegerWeights(4)
+SKY130 = "sky130hd_tt.lib.gz"
+OTHER_LIBRARIES = {"ASAP7": "asap7", "IHP": "sg13g2_stdcell_typ_1p20V_25C.lib.gz"}
+CORES_ON_OTHERS = (ShiftWeights(Format("pot3", 1)), ShiftWeights(Format("pot3")), RADIX_4)
+AGAINST_OPENSTA = {
+    "Area, um2": "{area:,.0f}",
+    "Delay, ns": "{delay_ns:.3f}",
+    "OpenSTA's": "{opensta_ns:.3f}",
+    "Delay's gap": lambda row: f"{row['delay_ns'] / row['opensta_ns'] - 1:+.1%}",
+    "fJ/op": "{femtojoules_per_op:,.1f}",
+    "By OpenSTA's tables": "{opensta_femtojoules:,.1f}",
+    "Energy's gap": lambda row: f"{row['femtojoules_per_op'] / row['opensta_femtojoules'] - 1:+.2%}",
+}
 
 
 @cache
@@ -45,34 +57,33 @@ def activity(**options):
     return real_layer(model, LAYER, text / "test.txt")[2]
 
 
-def measure(weights):
+@cache
+def library_at(path):
+    return Library(arguments.data / "liberty" / path)
+
+
+def measure(weights, path=SKY130):
     design = Design(weights, tokens=1)
     # The multipliers round the most exact of our layers to their own codes.
     matrix, x = activity(**SHIFTS[weights][0]) if weights in SHIFTS else activity(bits=4)
-    timing = best_mapping(Core(design.core), library)
-    cost = mapped_cost(timing, design.core, Workload.sample(weights.image(matrix).terms, x, design.lanes))
+    timing = best_mapping(Core(design.core), library_at(path))
+    switching = simulate(timing, design.core, Workload.sample(weights.image(matrix).terms, x, design.lanes))
+    cost = mapped_cost(timing, design.core, switching)
+    files = find_files([arguments.data / "liberty" / path])
+    period, energy = rtl_opensta.check(files, timing.netlist, switching, cost.wire_load)
     return asdict(cost) | {
         "name": weights.name,
         "product": cost.area * cost.delay_ns,
-        "opensta_ns": opensta_period(timing.netlist),
-        "decoder_area": total_area(best_mapping(Decoder(design), library)),
+        "picojoules": asdict(cycle_energy(timing, switching)),
+        "opensta_ns": period,
+        "opensta_picojoules": energy,
+        "opensta_femtojoules": 1e3 * sum(energy.values()) / (2 * design.lanes),
     }
 
 
-def opensta_period(netlist):
-    inputs = [net for port, nets in netlist.ports.items() if port != "totals" for net in nets]
-    ports = ", ".join(f"n{net}" for net in inputs)
-    lines = [f"module core ({ports});", f"input {ports};"]
-    for k, gate in enumerate(netlist.gates):
-        pins = ", ".join(f".{pin}(n{net})" for pin, net in (gate.inputs | gate.outputs).items())
-        lines.append(f"{gate.kind} g{k} ({pins});")
-    script = f"""read_liberty cells.lib; read_verilog core.v; link_design core
-        create_clock -period 100 n{netlist.ports["clk"][0]}; report_worst_slack -digits 4; exit"""
-    with TemporaryDirectory() as folder:
-        Path(folder, "cells.lib").write_text(library.text)
-        Path(folder, "core.v").write_text("\n".join([*lines, "endmodule\n"]))
-        run = subprocess.run(["sta", "-no_splash"], input=script, cwd=folder, capture_output=True, text=True)
-    return 100 - float(re.search(r"worst slack (\S+)", run.stdout)[1])
+def measure_with_decoder(weights):
+    decoder = best_mapping(Decoder(Design(weights, tokens=1)), library_at(SKY130))
+    return measure(weights) | {"decoder_area": decoder.area}
 
 
 def divergences(weights):
@@ -112,10 +123,14 @@ def plot(rows, path):
 
 if __name__ == "__main__":
     arguments = parser(__doc__).parse_args()
-    library = Library(arguments.data / "liberty/sky130hd_tt.lib.gz")
     results = Results("rtl", arguments)
     for weights in (*SHIFTS, *MULTIPLIERS):
-        results.measure(f"Core/{weights.name}", partial(measure, weights))
+        results.measure(f"Core/{weights.name}", partial(measure_with_decoder, weights))
+    for name, path in OTHER_LIBRARIES.items():
+        for weights in CORES_ON_OTHERS:
+            results.measure(f"{name}/{weights.name}", partial(measure, weights, path))
+    for name in ("Core", *OTHER_LIBRARIES):
+        results.table(f"{name}/", AGAINST_OPENSTA)
 
     rows = results.saved()
     if all(name in rows for name in results.names):
@@ -136,7 +151,6 @@ if __name__ == "__main__":
                     f"{row['product'] / rows[f'Core/{base.name}']['product']:.2f}"
                 )
                 for base in (ARRAY, RADIX_4, replace(ARRAY, bits=8), replace(RADIX_4, bits=8))
-            }
-            | {"OpenSTA's delay over ours": lambda row: f"{row['opensta_ns'] / row['delay_ns']:.3f}"},
+            },
         )
         plot(rows, arguments.out / "rtl.png")

@@ -20,7 +20,7 @@ from scipy.optimize import minimize_scalar
 from scipy.spatial import KDTree
 
 from nomac.rtl.core import Core, register
-from nomac.rtl.cost import best_mapping, total_area
+from nomac.rtl.cost import best_mapping
 from nomac.rtl.design import Design
 from nomac.rtl.digits import cheapest
 from nomac.rtl.engine import Decoder
@@ -143,7 +143,7 @@ STRUCTURES = {
 
 def measure(library, build, cores, code):
     timing = best_mapping(build(), library)
-    delay, area = timing.period, total_area(timing) / cores
+    delay, area = timing.period, timing.area / cores
     return {"delay": delay, "area": area, "product": area * delay} | ({"db": decibels(*code)} if code else {})
 
 

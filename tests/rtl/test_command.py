@@ -1,12 +1,14 @@
 """`nomac rtl`, and a real converted layer."""
 
 import importlib
+import itertools
 import json
 import sys
 from dataclasses import replace
 
 import pytest
-from rtl.support import assert_lint_clean, assert_passes
+from rtl import toy_library as toy
+from rtl.support import assert_lint_clean, assert_passes, write
 from typer.testing import CliRunner
 
 import nomac
@@ -51,10 +53,22 @@ def test_without_a_library_it_counts_gates(tmp_path):
 def test_with_a_library_it_gives_delay_area_and_energy(liberty_file, tmp_path):
     result = json.loads(rtl("-o", tmp_path, *SMALL, "--liberty", liberty_file, "--json"))
     assert result["library"] == "toy" and "Gaussian" in result["note"] and len(result["cores"]) == 2
+    assert "not gated" not in result["note"] and "no default wire-load model" in result["note"]
     for cost in result["cores"].values():
         # The toy library's cells take at least 0.1 ns and 1 unit of area each.
         assert cost["delay_ns"] > 0.1 * cost["depth"] and cost["area"] > cost["gates"]
         assert cost["tops_per_watt"] == pytest.approx(1e3 / cost["femtojoules_per_op"])
+
+
+def test_a_library_of_several_files_with_a_forbidden_clock_gate(write_library, tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "MULTIPLIERS", ())
+    monkeypatch.setenv("PATH", str(tmp_path))  # Energy is not needed here.
+    logic = write_library(toy.library(toy.BUFFERS), toy.in_other_units(toy.library(toy.LOGIC)))
+    registers = write_library(toy.library(toy.FLIP_FLOP, toy.FORBIDDEN_CLOCK_GATE)) / "part0.lib"
+    printed = rtl("-o", tmp_path / "out", *SMALL, "--liberty", logic, "--liberty", registers)
+    assert "Clocks are not gated, as the library marks GATE dont_use" in printed
+    cost = json.loads((tmp_path / "out/design.json").read_text())["cores"]["one basis, wide2"]
+    assert cost["clock_gates"] == 0 and cost["delay_ns"] > 0.1 * cost["depth"]
 
 
 def test_without_icarus_it_says_how_to_get_energy(liberty_file, tmp_path, monkeypatch):
@@ -104,6 +118,40 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     with pytest.raises(NomacError, match="holds other files"):
         rtl("-o", tmp_path)
     assert (tmp_path / "engine.v").read_text() == "mine"
+
+
+def test_a_design_with_the_same_file_names_is_left_alone(tmp_path):
+    for name in ("engine.v", "core.v", "design.json"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(NomacError, match="holds other files"):
+        rtl("-o", tmp_path)
+
+
+def test_an_earlier_output_is_replaced_unless_it_holds_an_input(tmp_path):
+    out, link = tmp_path / "out", tmp_path / "link"
+    out.mkdir()
+    earlier = {"engine.v": "data", "core.v": toy.TEXT, "design.json": '{"lanes": 32, "library": null, "cores": {}}'}
+    write(out, earlier)
+    link.symlink_to(out / "core.v")
+    for inputs in (
+        ("--liberty", out / "core.v"),
+        ("--liberty", link),
+        ("--model", out, "--data", "text"),
+        ("--model", "folder", "--data", out / "engine.v"),
+    ):
+        with pytest.raises(NomacError, match="would replace the input"):
+            rtl("-o", out, *inputs)
+    assert {file.name: file.read_text() for file in out.iterdir()} == earlier
+    rtl("-o", out, *SMALL, "--no-compare")
+    assert "module nomac_core" in (out / "core.v").read_text()
+
+
+def test_the_output_cannot_be_the_library(write_library):
+    folder = write_library(toy.TEXT)
+    for output, liberty in itertools.product((folder, folder / "part0.lib"), repeat=2):
+        with pytest.raises(NomacError, match="Name a new or empty folder"):
+            rtl("-o", output, "--liberty", liberty)
+    assert (folder / "part0.lib").read_text() == toy.TEXT
 
 
 def test_a_missing_extra_is_named(monkeypatch):

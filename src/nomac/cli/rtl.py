@@ -36,7 +36,12 @@ def rtl(
     tokens: Annotated[int, Option(help="Tokens that share each decoded word of weights.")] = 8,
     width: Annotated[int, Option(help="The most inputs in a row.")] = 4096,
     hadamard: Annotated[bool, Option(help="Put the Hadamard stage before the buffer.")] = True,
-    liberty: Annotated[Path | None, Option(help="A cell library, for delay, area and energy.")] = None,
+    liberty: Annotated[
+        list[Path] | None,
+        Option(
+            help="A cell library, for delay, area and energy. For one of several files, repeat this or name their folder."
+        ),
+    ] = None,
     model: Annotated[Path | None, Option(help="A folder from quantize: take a layer's format and weights.")] = None,
     layer: Annotated[str | None, Option(help="That layer's name. By default the first.")] = None,
     data: Annotated[Path | None, Option(help="Inputs for --model, which give the layer's activations.")] = None,
@@ -62,7 +67,8 @@ def rtl(
     if liberty and not compare:
         raise NomacError("--liberty is for the comparison, which --no-compare leaves out.")
     check_folder(output, _owned)
-    library = Library(liberty) if liberty else None
+    _check_inputs_are_elsewhere(output, [*(liberty or []), model, data])
+    library = Library(*liberty) if liberty else None
 
     weights, activity = ShiftWeights(_format(bits, bases, lattice), group_scales), None
     source = "seeded Gaussian weights and activations. Pass --model and --data for a real layer's"
@@ -76,6 +82,8 @@ def rtl(
         activity, note = None, NO_ICARUS if library else "Pass --liberty for delay, area and energy."
 
     costs = comparison.compare(design, library, activity) if compare else {}
+    if library:
+        note = "\n".join([note, *comparison.caveats(costs[weights.name], library)])
     result = design.summary | {
         "library": library.name if library else None,
         "note": note,
@@ -90,7 +98,21 @@ def rtl(
 
 
 def _owned(folder: Path) -> set[str]:
-    return _FILES if all((folder / name).is_file() for name in _FILES) else set()
+    """The files of an earlier run. Someone's own design may have the same names."""
+    if not all((folder / name).is_file() for name in _FILES):
+        return set()
+    try:
+        design = json.loads((folder / "design.json").read_bytes())
+    except ValueError:
+        return set()
+    return _FILES if isinstance(design, dict) and design.keys() >= {"lanes", "library", "cores"} else set()
+
+
+def _check_inputs_are_elsewhere(output: Path, inputs: list[Path | None]) -> None:
+    """The output folder is replaced whole."""
+    for path in filter(None, inputs):
+        if path.resolve().is_relative_to(output.resolve()):
+            raise NomacError(f"Writing {output} would replace the input {path}. Name another folder.")
 
 
 def _format(bits: int | None, bases: int | None, lattice: str | None) -> Format:

@@ -1,17 +1,16 @@
 """What a datapath costs: gates and depth, or with a library delay, area and energy."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from statistics import fmean
 
 from amaranth.lib import wiring
 
 from nomac.rtl.core import Core, CoreShape
 from nomac.rtl.design import Design
-from nomac.rtl.liberty import Library, area
-from nomac.rtl.switching import Workload, edges_per_cycle
-from nomac.rtl.synthesis import Net, Netlist, generic, mapped
-from nomac.rtl.timing import EDGES, Timing
+from nomac.rtl.energy import Switching, cycle_energy
+from nomac.rtl.liberty import Library
+from nomac.rtl.switching import Workload, simulate
+from nomac.rtl.synthesis import Netlist, generic, mapped
+from nomac.rtl.timing import Timing
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,10 @@ class Cost:
     area: float | None = None  # in the library's unit, which is usually um2
     femtojoules_per_op: float | None = None
     tops_per_watt: float | None = None
+    femtojoules_counted_twice: float | None = None  # of those an operation; see `Energy`
+    clock_gates: int | None = None
+    wire_load: str | None = None  # the name of the library's model
+    cells_without_energy: list[str] | None = None  # those in use for which the library gives no internal power
 
     @classmethod
     def of(cls, netlist: Netlist) -> Cost:
@@ -37,49 +40,33 @@ def core_cost(design: Design, library: Library | None = None, workload: Workload
     shape = replace(design.core, tokens=1)
     if library is None:
         return Cost.of(generic(Core(shape)))
-    return mapped_cost(best_mapping(Core(shape), library), shape, workload)
+    timing = best_mapping(Core(shape), library)
+    return mapped_cost(timing, shape, simulate(timing, shape, workload) if workload else None)
 
 
-def mapped_cost(timing: Timing, shape: CoreShape, workload: Workload | None) -> Cost:
+def mapped_cost(timing: Timing, shape: CoreShape, switching: Switching | None) -> Cost:
     """The cost of one netlist of `Core(shape)`."""
-    cost = replace(Cost.of(timing.netlist), delay_ns=timing.period, area=total_area(timing))
-    if workload is None:
+    cells = [timing.library.cell(gate.kind) for gate in timing.netlist.gates]
+    cost = replace(
+        Cost.of(timing.netlist),
+        delay_ns=timing.period,
+        area=timing.area,
+        clock_gates=sum(cell.is_clock_gate for cell in cells),
+        wire_load=timing.wire_load.name if timing.wire_load else None,
+    )
+    if switching is None:
         return cost
-    picojoules = cycle_energy(timing, edges_per_cycle(timing, shape, workload)) / (2 * shape.lanes)
-    return replace(cost, femtojoules_per_op=1e3 * picojoules, tops_per_watt=1 / picojoules)
+    energy, operations = cycle_energy(timing, switching), 2 * shape.lanes
+    return replace(
+        cost,
+        femtojoules_per_op=1e3 * energy.total / operations,
+        tops_per_watt=operations / energy.total,
+        femtojoules_counted_twice=1e3 * energy.counted_twice / operations,
+        cells_without_energy=sorted({cell.name for cell in cells if cell.lacks_internal_energy}),
+    )
 
 
 def best_mapping(component: wiring.Component, library: Library) -> Timing:
     """The netlist with the least area x delay."""
     timings = (Timing(netlist, library) for netlist in mapped(component, library))
-    return min(timings, key=lambda timing: total_area(timing) * timing.period)
-
-
-def total_area(timing: Timing) -> float:
-    return sum(area(timing.library.cells[gate.kind]) for gate in timing.netlist.gates)
-
-
-def cycle_energy(timing: Timing, edges: Mapping[Net, float]) -> float:
-    """In pJ: C V^2 / 2 for each edge of a net, the cells' own energy for each edge of a pin, and leakage.
-
-    Where a pin has several `internal_power` tables, for different causes or states, they weigh equally.
-    """
-    library = timing.library
-
-    def load(net: Net) -> float:
-        return fmean(timing.load[net, edge] for edge in EDGES)
-
-    energy = sum(count * load(net) for net, count in edges.items()) * library.voltage**2 / 2
-    leakage = 0.0
-    for gate in timing.netlist.gates:
-        cell = library.cells[gate.kind]
-        leakage += library.leakage(cell)
-        for pin, net in (gate.inputs | gate.outputs).items():
-            per_edge = [
-                table(slew=timing.slew[gate.inputs.get(arc.get("related_pin"), net), edge], load=load(net))
-                for arc in cell.pins[pin].all("internal_power")
-                for edge in EDGES
-                if (table := library.table(arc, f"{edge}_power") or library.table(arc, "power"))
-            ]
-            energy += edges.get(net, 0) * fmean(per_edge or [0])
-    return energy + leakage * timing.period
+    return min(timings, key=lambda timing: timing.area * timing.period)

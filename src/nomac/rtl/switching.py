@@ -1,7 +1,7 @@
 """A core's netlist at work: a gate-level simulation with the library's delays, which counts every edge."""
 
+from collections import defaultdict
 from dataclasses import dataclass
-from itertools import product
 from statistics import fmean
 
 import numpy as np
@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 
 from nomac.rtl.core import CoreShape
 from nomac.rtl.digits import Terms
+from nomac.rtl.energy import Switching
 from nomac.rtl.hexfile import hex_lines
-from nomac.rtl.liberty import Library, is_clock_gate
+from nomac.rtl.liberty import EDGES, Library
 from nomac.rtl.programs import icarus, yosys
 from nomac.rtl.synthesis import Gate, Net
-from nomac.rtl.timing import EDGES, Timing
+from nomac.rtl.timing import Timing
 from nomac.rtl.verilog import render
 
 TILES = 8
 TOKENS = 32  # the cycles for which weights stay
 _LATENCY = 2
+_TICKS_A_NS = 100_000  # a gate at 7 nm takes only a few picoseconds
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class Workload:
         return cls(weights[tiles * rows // TILES, inputs].swapaxes(1, 2), activations.swapaxes(0, 1))
 
 
-def edges_per_cycle(timing: Timing, shape: CoreShape, workload: Workload) -> dict[Net, float]:
-    """Simulate the netlist of `Core(shape)`, check its sums, and say how often each net switched."""
+def simulate(timing: Timing, shape: CoreShape, workload: Workload) -> Switching:
+    """Simulate the netlist of `Core(shape)`, check its sums, and say how each net switched."""
     netlist, library = timing.netlist, timing.library
     unsigned = workload.activations + 2 ** (shape.operand_bits - 1)
     stimulus = _stimulus(shape, workload.weights, unsigned)
@@ -53,22 +55,32 @@ def edges_per_cycle(timing: Timing, shape: CoreShape, workload: Workload) -> dic
         nets=nets,
         clock=netlist.ports["clk"][0],
         driven=driven,
-        delays=[(net, *(round(1e3 * fmean(timing.delays[net, e] or [0])) for e in EDGES)) for net in outputs],
+        delays=[(net, *(_delay(timing, net, edge) for edge in EDGES)) for net in outputs],
         instances=[_instance(gate, library) for gate in netlist.gates],
         totals=[_name(net) for net in netlist.ports["totals"]],
         cycles=cycles,
         warm_up=_LATENCY,
-        half_period=round(2e3 * timing.period),  # energy does not depend on it, once all has settled
+        half_period=2 * round(_TICKS_A_NS * timing.period),  # energy does not depend on it, once all has settled
     )
     files = {
         "bench.v": bench,
         "cells.v": _models(timing),
         "stimulus.hex": hex_lines(data.StructLayout(ports), stimulus),
     }
-    report = [int(line, 16) for line in icarus(files, "report.txt").split()]
-    _check(report[_LATENCY:cycles], shape, workload.weights, unsigned)
-    edges = report[cycles:]
-    return {net: edges[int(net)] / (cycles - _LATENCY) for net in nets}
+    report: dict[str, list[str]] = defaultdict(list)
+    for line in icarus(files, "report.txt").splitlines():
+        label, value = line.split()
+        report[label].append(value)
+    _check([int(word, 16) for word in report["totals"][_LATENCY:]], shape, workload.weights, unsigned)
+    edges = [int(report["edges"][int(net)]) / (cycles - _LATENCY) for net in nets]
+    samples = report["levels"][2 * _LATENCY :]
+    duties = [levels.count("1") / len(samples) for levels in zip(*samples, strict=True)]
+    return Switching(dict(zip(nets, edges, strict=True)), dict(zip(nets, duties, strict=True)))
+
+
+def _delay(timing: Timing, net: Net, edge: str) -> int:
+    """The mean over the arcs that drive the net, in ticks. A table can give less than zero for a slow input."""
+    return max(0, round(_TICKS_A_NS * fmean(timing.delays[net, edge] or [0])))
 
 
 def _stimulus(shape: CoreShape, weights: Terms, unsigned: NDArray[np.int64]) -> dict[str, NDArray]:
@@ -101,25 +113,24 @@ def _name(net: Net) -> str:
 
 def _instance(gate: Gate, library: Library) -> tuple[str, str]:
     """The module and the connections of one gate."""
-    kind, cell = gate.kind, library.cells[gate.kind]
+    kind, cell = gate.kind, library.cell(gate.kind)
     pins = {pin: _name(net) for pin, net in gate.inputs.items()}
     pins |= {pin: f"i{net}" for pin, net in gate.outputs.items()}
-    if is_clock_gate(cell):
+    if cell.is_clock_gate:
         # Libraries describe these with state tables, which Yosys does not read.
-        roles = product(pins, ("clock", "enable", "out"))
         kind = "clock_gate"
-        pins = {role: pins[pin] for pin, role in roles if cell.pins[pin].get(f"clock_gate_{role}_pin") == "true"}
+        pins = {role: net for pin, net in pins.items() if (role := cell.pins[pin].clock_gate_role)}
     return kind, ", ".join(f".{pin}({net})" for pin, net in pins.items())
 
 
 def _models(timing: Timing) -> str:
     """Verilog for the cells in use, from their Liberty functions."""
-    used = {gate.kind for gate in timing.netlist.gates}
+    library = timing.library
+    used = {gate.kind for gate in timing.netlist.gates if not library.cell(gate.kind).is_clock_gate}
     commands = [
         "read_liberty -ignore_miss_func -ignore_miss_dir -ignore_miss_data_latch -ignore_buses cells.lib",
-        f"select {' '.join(kind for kind in sorted(used) if not is_clock_gate(timing.library.cells[kind]))}",
         "opt",
         "setundef -zero -init",
-        "write_verilog -noattr -selected cells.v",
+        "write_verilog -noattr cells.v",
     ]
-    return yosys(commands, {"cells.lib": timing.library.text}, "cells.v")
+    return yosys(commands, {"cells.lib": library.text(sorted(used))}, "cells.v")

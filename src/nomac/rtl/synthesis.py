@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 from amaranth.back import rtlil
 from amaranth.lib import wiring
 
-from nomac.rtl.liberty import Library, is_clock_gate
+from nomac.rtl.liberty import Library
 from nomac.rtl.programs import yosys
 
 # Yosys's number for a net, or the constant "0" or "1".
@@ -26,7 +26,6 @@ _TO_GATES = (
     "techmap",
     "opt -fast -nosdff",
 )
-_POWER_MANAGEMENT = ("is_isolation_cell", "is_level_shifter", "always_on")
 
 
 @dataclass(frozen=True)
@@ -65,21 +64,17 @@ def generic(component: wiring.Component) -> Netlist:
 
 def mapped(component: wiring.Component, library: Library) -> Iterator[Netlist]:
     """`component` as cells of `library`, with gated clocks, once for each mapper."""
-    unwanted = " ".join(
-        f"-dont_use {name}"
-        for name, cell in library.cells.items()
-        if any(cell.get(flag) == "true" for flag in _POWER_MANAGEMENT)
-    )
     commands = [
+        "libcache -scl -disable",  # or Yosys leaves a copy of the library in the temporary folder
         "clockgate -liberty cells.lib -min_net_size 8",
         "dfflibmap -liberty cells.lib",
-        f"abc -liberty cells.lib -constr ends.txt -script mapping.abc {unwanted}",
+        "abc -liberty cells.lib -constr ends.txt -script mapping.abc",
     ]
     # ABC sees no registers. It takes them to drive like the smallest buffer, and to be as heavy a load.
-    load = 1e3 * max(library.capacitance(pin, "rise") for pin in library.buffer.pins.values())
+    load = 1e3 * max(pin.capacitance["rise"] for pin in library.buffer.pins.values())
     files = {
         "design.il": rtlil.convert(component, emit_src=False),
-        "cells.lib": library.text,
+        "cells.lib": library.text(),
         "ends.txt": f"set_driving_cell {library.buffer.name}\nset_load {load}\n",
     }
     for mapper in _MAPPERS:
@@ -97,12 +92,13 @@ def _gate(instance: dict, library: Library | None) -> Gate:
     kind = instance["type"]
     nets = {pin: bits[0] for pin, bits in instance["connections"].items() if bits}
     if library is None:
-        directions, clocked = instance["port_directions"], "DFF" in kind
+        is_output = {pin: direction == "output" for pin, direction in instance["port_directions"].items()}
+        clocked = "DFF" in kind
     else:
-        cell = library.cells[kind]
-        directions = {pin: cell.pins[pin].get("direction") for pin in nets}
-        clocked = any(cell.all("ff")) or is_clock_gate(cell)
-    outputs = {pin: nets.pop(pin) for pin in list(nets) if directions[pin] == "output"}
+        cell = library.cell(kind)
+        is_output = {pin: cell.pins[pin].is_output for pin in nets}
+        clocked = cell.is_flip_flop or cell.is_clock_gate
+    outputs = {pin: nets.pop(pin) for pin in list(nets) if is_output[pin]}
     return Gate(kind, nets, outputs, clocked)
 
 

@@ -1,4 +1,5 @@
-// Counts the edges on each net of a mapped core, glitches included. One unit of time is a picosecond.
+// Counts the edges on each net of a mapped core, glitches included. It also samples each net in both
+// halves of every cycle.
 module switching;
   reg clk = 0;
   reg [{{ driven | length - 1 }}:0] inputs = 0, stimulus [0:{{ cycles - 1 }}];
@@ -21,17 +22,30 @@ module switching;
   {{ kind }} g{{ loop.index }} ({{ pins }});
 {% endfor %}
 
+  // In short pieces, as Icarus takes quadratic time over a concatenation.
+  task sample_levels;
+    begin
+      $fwrite(report, "levels ");
+{% for piece in nets | batch(64) %}
+      $fwrite(report, "%b", {n{{ piece | join(", n") }}});
+{% endfor %}
+      $fwrite(report, "\n");
+    end
+  endtask
+
   initial begin
     $readmemh("stimulus.hex", stimulus);
     report = $fopen("report.txt");
     for (cycle = 0; cycle < {{ cycles }}; cycle = cycle + 1) begin
       if (cycle == {{ warm_up }}) for (net = 0; net <= {{ nets | max }}; net = net + 1) edges[net] = 0;
       inputs = stimulus[cycle];
-      #{{ half_period }} clk = 1;
-      #{{ half_period }} clk = 0;
-      #1 $fdisplay(report, "%h", { {{- totals | reverse | join(", ") -}} });
+      #{{ half_period }} sample_levels;
+      clk = 1;
+      #{{ half_period }} sample_levels;
+      clk = 0;
+      #1 $fdisplay(report, "totals %h", { {{- totals | reverse | join(", ") -}} });
     end
-    for (net = 0; net <= {{ nets | max }}; net = net + 1) $fdisplay(report, "%h", edges[net]);
+    for (net = 0; net <= {{ nets | max }}; net = net + 1) $fdisplay(report, "edges %0d", edges[net]);
     $fclose(report);
   end
 endmodule
