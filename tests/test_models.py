@@ -108,7 +108,7 @@ class ReadsWeight(nn.Module):
         self.called, self.read, self.memory = nn.Linear(48, 8), nn.Linear(8, 8), nn.GRU(8, 8)
 
     def forward(self, x):
-        return self.memory(self.called(x) @ self.read.weight)[0]
+        return self.memory(self.called(x) * self.read.weight.sum(0))[0]
 
 
 def test_what_cannot_be_converted_is_named(convert):

@@ -139,7 +139,9 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
         raise NomacError(f"{path} is not of a Hugging Face model. In Python, call nomac.load(path, model=YourModel()).")
     tensors = _read_tensors(folder, manifest)
     dtype = getattr(torch, manifest.dtype)
-    model = working_copy(pretrained.skeleton(folder, str(manifest.architecture), dtype) if model is None else model)
+    model = working_copy(
+        pretrained.skeleton(folder, str(manifest.architecture), dtype) if model is None else model, manifest.record
+    )
 
     modules, swaps = dict(model.named_modules()), dict[nn.Module, nn.Module]()
     for name, layout in manifest.layers.items():

@@ -10,6 +10,11 @@ class NomacError(ValueError):
     """Something the user gave cannot be used. The message names the cause, and the remedy if there is one."""
 
 
+def first_line(error: BaseException) -> str:
+    """Enough of another library's error to put into one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 @contextmanager
 def validating(subject: str) -> Iterator[None]:
     """Turn pydantic's report into one line that names each bad key of `subject`."""

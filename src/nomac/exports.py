@@ -82,7 +82,7 @@ def _export_transformers(model: Any, path: Path) -> None:
         else:
             plain.tie_weights()
         # The working copy has the converted model's module names, and its parameters are views of `plain`'s.
-        views = working_copy(plain)
+        views = working_copy(plain, record_of(model))
         state = model.state_dict()
         for name, parameter in views.named_parameters():
             if name in state and name.rpartition(".")[0] not in layers:

@@ -23,6 +23,25 @@ class Origin(BaseModel):
     other_dtypes: dict[str, Precision]  # the others, by name
 
 
+class Convolution(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    same: bool  # whether it pads to keep the size
+
+
+class Split(BaseModel):
+    """How a parameter is cut into equal parts, each of which becomes a layer."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    shape: tuple[int, ...]  # of a layer's weight
+    transposed: bool = False  # whether a part is stored as [inputs, outputs]
+    convolution: Convolution | None = None
+
+
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -32,6 +51,8 @@ class Record(BaseModel):
     settings: dict[str, Any]
     samples: int  # how many it was calibrated on
     left_in_float: dict[str, str]  # each matrix's name, and why
+    splits: dict[str, Split] = {}  # parameters that became layers, beyond those that every conversion cuts
+    attributes: dict[str, bool | int | float] = {}  # what a model that rewrote its weights noted about that
     notes: list[str] = []  # what the user should know before trusting the result
     totals: dict[str, Any] = {}  # figures of the whole model
     layers: dict[str, dict[str, Any]] = {}  # figures of each converted layer

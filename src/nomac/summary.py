@@ -92,7 +92,11 @@ def describe(record: Record) -> str:
     lines = headline(record)
     if fit := record.totals.get("fit"):
         figure = f"KL {fit['kl']:.3g}" if "kl" in fit else f"relative error {fit['l2']:.3g}"
-        lines.append(f"Against float on some calibration data: {figure}. nomac eval measures unseen data.")
+        count = record.totals["held_back"]
+        samples = "1 sample" if count == 1 else f"{count} samples"
+        lines.append(f"Against float on {samples} that the fit never saw: {figure}. nomac eval measures more.")
+    else:
+        lines.append("No error was measured, as no comparable data could be held back. nomac eval measures it.")
     left = [f"  {line}" for line in left_in_float(record)]
     return "\n".join([*lines, *record.notes, "Left in float:" if left else "No matrix is left in float.", *left])
 

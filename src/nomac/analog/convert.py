@@ -22,7 +22,9 @@ from nomac.analog.tiling import check_tile_count
 from nomac.analog.tune import tune
 from nomac.errors import NomacError, validating
 from nomac.network.batches import regroup, spread
-from nomac.network.job import Data, Job, Model, start
+from nomac.network.calibration import Data
+from nomac.network.defaults import usual_defaults
+from nomac.network.job import Job, Model, start
 from nomac.network.matrix import converted_layers, geometry_of
 from nomac.network.replay import Replay
 from nomac.network.statistics import observing
@@ -37,6 +39,7 @@ _DIAGNOSED_VECTORS = 1024
 
 
 @torch.inference_mode(False)  # The searches take gradients, whatever mode the caller is in.
+@usual_defaults()
 def calibrate(
     model: Model,
     data: Data = None,
@@ -89,6 +92,7 @@ def calibrate(
     return job.finish()
 
 
+@usual_defaults()
 def configure(
     model: nn.Module,
     hardware: HardwareLike | None = None,
@@ -158,7 +162,7 @@ def _checked(hardware: Hardware, settings: AnalogSettings, chip: Chip | None) ->
 def _first_ranges(job: Job, hardware: Hardware, settings: AnalogSettings, rule: str, bench: Bench | None) -> None:
     """Watch the float model block by block, and put an analog layer in each chosen layer's place."""
     batches = job.with_openings() if settings.precondition else job.batches
-    replay, source = Replay(job.original, batches, job.layers, ranks=job.ranks, rough=True), job.original.get_submodule
+    replay, source = job.replay(batches), job.original.get_submodule
     waiting: list[RangeRule] = []  # A chip's journal is of the whole model, so its rules wait for all layers.
 
     def measure(stage: list[list[str]]) -> dict[str, AnalogLayer]:

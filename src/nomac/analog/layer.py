@@ -97,6 +97,14 @@ class AnalogLayer(MatrixLayer):
         self._on_chip: dict[int, tuple[Tensor, float | None]] = {}  # each tile's scales, and the range it was given
         self._offsets: dict[torch.device, Tensor] = {}
 
+    def forget(self) -> None:
+        self.reprogram()
+
+    def watched(self) -> list[tuple[nn.Module, str]]:
+        """The ranges are read anew for each call. A search moves the tops, and says when to program them."""
+        unwatched = {"input_range", "adc_range", "column_top"} if self.searching else {"input_range", "adc_range"}
+        return [(module, name) for module, name in super().watched() if name not in unwatched]
+
     def working_bytes(self) -> int:
         return 4 * self.matrix.numel()
 

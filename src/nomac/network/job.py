@@ -1,40 +1,42 @@
 """The start and the end that both conversions share."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
 
-from nomac.errors import NomacError
+from nomac.errors import NomacError, first_line
 from nomac.files import check_file
-from nomac.network import mapped, metrics, readers, surgery
-from nomac.network.batches import Batch, batches_of, regroup, spread
+from nomac.network import calibration, mapped, metrics, readers, surgery
+from nomac.network.batches import Batch, batches_of, regroup
+from nomac.network.calibration import Data
+from nomac.network.copying import computes_weight, fix_weight
 from nomac.network.device import choose_device
 from nomac.network.identity import origin_of
 from nomac.network.journal import Journal, fingerprint
 from nomac.network.matrix import MatrixLayer, converted_layers, weight_count
 from nomac.network.paging import Pager
-from nomac.network.pretrained import context_length, is_causal, load_pretrained, source_of
+from nomac.network.pretrained import context_length, generates, is_causal, is_pretrained, load_pretrained, source_of
+from nomac.network.proof import Prover
 from nomac.network.ranks import ALONE, Ranks, join
-from nomac.network.sampling import sample_text
-from nomac.network.selection import select
+from nomac.network.replay import Replay
+from nomac.network.selection import check_weights, outcome, select, without_proof
 from nomac.record import Record
 from nomac.settings import Settings
 
 Model = nn.Module | str | os.PathLike[str]
-Data = Iterable[Any] | str | os.PathLike[str] | None
 
-# With `samples` unset, a loader over a whole training set is read only this far.
-MOST_BATCHES = 256
 _OPENING_EVERY = 16  # tokens of the text
-_WIDENED = 2**21  # outputs to take to fp32 at once: all of a batch's logits would outweigh a small model
-_SAMPLED_TEXTS, _SAMPLED_LENGTH = 128, 128
+_TOKENS_AT_ONCE, _EXAMPLE_TOKENS = 1024, 128
+_RUNS_WHOLE = (
+    "The model's blocks could not be run one at a time, so all layers were measured at once. "
+    "Memory then grows with the model, and an interrupted run starts again."
+)
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Job:
     original: nn.Module  # in eval mode, and never changed
     model: nn.Module  # the copy to convert
     batches: list[Batch]
+    held_back: list[Batch]  # for `measure_fit` alone
     example: Batch | None  # the first batch, or a stand-in
     layers: list[str]
     record: Record
@@ -77,24 +80,30 @@ class Job:
         batches = batches_of(tokens[:, None].split(max(1, 1024 // self.ranks.count)), self.original)
         return [replace(batch.on(self.pager), opening=True) for batch in batches]
 
+    def replay(self, batches: list[Batch]) -> Replay:
+        """The float model on these batches, a block at a time if it allows that."""
+        replay = Replay(self.original, batches, self.layers, ranks=self.ranks, rough=True)
+        if replay.runs_whole and _RUNS_WHOLE not in self.record.notes:
+            self.record.notes.append(_RUNS_WHOLE)
+        return replay
+
     @torch.no_grad()
-    def measure_fit(self, watching: Callable[[Batch | None], AbstractContextManager] = nullcontext) -> None:
-        """A first look at the error, which costs one small batch. The converted model runs within `watching`."""
-        batch = spread(regroup(self.batches, 512), 1)[0] if self.batches else self.example
-        with watching(batch):
-            output = None if batch is None else batch.run(self.model)
-        if batch is None or not self.batches:
+    def measure_fit(self, watching: Callable[[Batch], AbstractContextManager] = nullcontext) -> None:
+        """The error on the held-back samples. The converted model runs on the first of them within `watching`."""
+        sums, logits = torch.zeros(4, dtype=torch.float64), generates(self.original)
+        try:
+            for index, batch in enumerate(self.held_back):
+                with watching(batch) if index == 0 else nullcontext():
+                    output = batch.run(self.model)
+                sums += metrics.error_sums(output, batch.run(self.original), batch, logits)
+            if not self.held_back and self.example is not None:
+                with watching(batch := regroup([self.example], _TOKENS_AT_ONCE // 2)[0]):
+                    batch.run(self.model)
+        except Exception as error:  # The conversion is done, and must not be lost for the sake of one figure.
+            self.record.notes.append(f"The closing measurement failed: {first_line(error)}")
             return
-        reference = batch.run(self.original)
-        own, exact = (metrics.positions(each, batch, None) for each in (output, reference))
-        sums, rows = own.new_zeros(3, dtype=torch.float32), max(1, _WIDENED // own.shape[1])
-        for a, b in zip(own.split(rows), exact.split(rows), strict=True):
-            a, b = a.float(), b.float()
-            sums += torch.stack([(a - b).square().sum(), b.square().sum(), metrics.kl(a, b, Batch()) * len(a)])
-        figures = {"l2": (sums[0] / sums[1]).sqrt()}
-        if metrics.has_logits(reference):
-            figures["kl"] = sums[2] / len(own)
-        self.record.totals["fit"] = {key: value.item() for key, value in figures.items() if value.isfinite()}
+        if figures := metrics.error_figures(sums):
+            self.record.totals |= {"fit": figures, "held_back": sum(map(len, self.held_back))}
 
     def finish(self) -> nn.Module:
         if streaming := self.journal.folder is not None:
@@ -131,49 +140,67 @@ def start(
         raise NomacError(f"The model must be an nn.Module, a name or a folder, not {type(model).__name__}.")
     if converted_layers(model):
         raise NomacError("The model is already converted. Start from the float model.")
-    original, causal = surgery.working_copy(model), is_causal(model)
+    check_weights(model)
 
-    if settings.samples == 0:
-        data, causal = None, False
-    if data is None and need == "required" and not causal:
+    writes_text = is_causal(model) and settings.samples != 0 and need != "none"
+    if (data is None or settings.samples == 0) and need == "required" and not writes_text:
         raise NomacError(
             "This needs calibration data. Pass --data with a text file, a table or a folder of images; "
             "from Python, pass batches of the model's inputs."
         )
-    if isinstance(data, str | os.PathLike):
-        data = readers.read(Path(data), model, settings.samples, settings.seq_len, calibrating=True, labelled=labelled)
-    batches = []
-    if data is not None:
-        batches = list(islice(batches_of(data, original, settings.samples), None if settings.samples else MOST_BATCHES))
-    pager.adopt(original)
-    batches = [batch.on(pager) for batch in batches]
+    adapted = surgery.working_copy(model)
+    selection = select(adapted, settings.include, settings.exclude, settings.include_head)
+    given = calibration.read(data, model, settings, labelled)
+    example = _example(model, given.batches)
 
-    example = batches[0] if batches else None
-    if not batches and is_causal(model):
-        example = next(
-            batches_of(torch.zeros(1, context_length(model, None, _SAMPLED_LENGTH), dtype=torch.long), original)
-        ).on(pager)
-    layers, left = select(original, example, settings.include, settings.exclude, settings.include_head)
-
-    origin = origin_of(model)
-    options, mark = settings.model_dump(mode="json"), ""
-    if settings.work_dir or ranks.count > 1:
-        mark = fingerprint(model, origin, batches, (options | {"device": None}, hardware), ranks)
-
-    notes = []
-    if not batches and causal and need != "none":
-        length = context_length(model, settings.seq_len, _SAMPLED_LENGTH)
-        text = sample_text(original, settings.samples or _SAMPLED_TEXTS, length, settings.seed, pager)
-        batches = regroup([batch.on(pager) for batch in batches_of(text, original)], 1024)
-        notes.append("Calibrated on text that the model sampled itself. Pass --data to use your own.")
+    if example is None:
+        plan, source, attributes = without_proof(selection), model, {}
+    else:
+        example = example.on(pager)
+        prover = Prover(model, example, pager.device)
+        plan, source, attributes = (
+            prover.prove(adapted, selection.layers, selection.parameters),
+            prover.model,
+            prover.attributes,
+        )
+    options = settings.model_dump(mode="json")
     record = Record(
         target=target,
         source=source_of(model),
-        origin=origin,
+        origin=origin_of(model),
         settings=options | {"device": pager.device.type},
-        samples=sum(map(len, batches)),
-        left_in_float=left,
-        notes=notes,
+        samples=0,
+        left_in_float={},
+        splits=plan.splits,
+        attributes=attributes,
     )
-    journal, example = Journal(settings.work_dir, mark, ranks, record.layers), next(iter(batches), example)
-    return Job(original, surgery.working_copy(original), batches, example, layers, record, pager, ranks, journal)
+    original = surgery.working_copy(source, record)
+    layers, record.left_in_float = outcome(original, selection, plan)
+    for layer in filter(computes_weight, map(original.get_submodule, layers)):
+        fix_weight(layer)
+    pager.adopt(original)
+
+    mark = ""
+    if settings.work_dir or ranks.count > 1:
+        assert record.origin
+        mark = fingerprint(model, record.origin, given.batches, (options | {"device": None}, hardware), ranks)
+    if not given.batches and writes_text:
+        given = calibration.sampled(original, settings, pager)
+    if given.batches:
+        calibration.prepare(given, original, layers, settings.samples, pager)
+        example = given.batches[0]
+    record.samples, record.notes = sum(map(len, given.batches)), given.notes + plan.notes
+
+    journal = Journal(settings.work_dir, mark, ranks, record.layers)
+    copy = surgery.working_copy(original)
+    return Job(original, copy, given.batches, given.held_back, example, layers, record, pager, ranks, journal)
+
+
+def _example(model: nn.Module, batches: list[Batch]) -> Batch | None:
+    """The batch to prove the surgery on: the first, or as many of its texts as are quick to run."""
+    if batches:
+        cuttable = is_pretrained(model) and batches[0].is_aligned
+        return regroup([replace(batches[0], divisible=cuttable)], _TOKENS_AT_ONCE)[0]
+    if is_causal(model):
+        return next(batches_of(torch.zeros(1, context_length(model, None, _EXAMPLE_TOKENS), dtype=torch.long), model))
+    return None

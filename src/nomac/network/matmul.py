@@ -45,9 +45,10 @@ class QuickProducts(TorchFunctionMode):
     """Within this context, the linear layers of a model whose weights are not being trained use `product`."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(kind, Tensor) for kind in types):
-            return NotImplemented  # So an expert's stand-in weight calls its layer with this context still in force.
-        if kwargs or not (func is F.linear or func is torch.addmm):
+        unusual = any(kind not in (Tensor, torch.nn.Parameter) for kind in types)
+        if unusual and torch._C._is_torch_function_enabled():
+            return NotImplemented  # So a weight's stand-in calls its layer with this context still in force.
+        if unusual or kwargs or not (func is F.linear or func is torch.addmm):
             return func(*args, **(kwargs or {}))
         if func is F.linear:
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 from weakref import WeakValueDictionary
 
 import torch
@@ -12,10 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nomac.errors import NomacError
+from nomac.network import defaults
 from nomac.network.device import choose_device
 from nomac.network.patches import copy_out
+from nomac.network.views import WeightView
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SETTINGS = (int, float, str, tuple, type(None))
 
 
 @dataclass(frozen=True)
@@ -69,24 +72,21 @@ class Geometry:
         return y if self.window is None else y.movedim(-1, -len(self.window.size) - 1).contiguous()
 
 
-def _is_transposed(module: nn.Module) -> bool:
+def is_transposed(module: nn.Module) -> bool:
     """GPT-2's Conv1D, known by name so that plain models never import transformers."""
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
 def is_matrix(module: nn.Module) -> bool:
-    """Whether the module computes W x + b and nothing else. A subclass with its own forward may not."""
-    kind = type(module)
-    if isinstance(module, _CONVOLUTIONS):
-        return any(kind.forward is c.forward and kind._conv_forward is c._conv_forward for c in _CONVOLUTIONS)  # type: ignore[attr-defined]
-    return kind.forward is nn.Linear.forward or _is_transposed(module)
+    """Whether the module is a linear layer or a convolution. A subclass may compute more than W x + b."""
+    return isinstance(module, (nn.Linear, *CONVOLUTIONS)) or is_transposed(module)
 
 
 def weight_of(module: nn.Module) -> Tensor:
     """The layer's weight as [outputs, width], in its own type. It is a view wherever it can be."""
     weight = module.weight
     assert isinstance(weight, Tensor)
-    return weight.detach().T if _is_transposed(module) else weight.detach().flatten(1)
+    return weight.detach().T if is_transposed(module) else weight.detach().flatten(1)
 
 
 def bias_of(module: nn.Module) -> Tensor | None:
@@ -98,7 +98,7 @@ def geometry_of(module: nn.Module) -> Geometry:
     if isinstance(module, MatrixLayer):
         return module.geometry
     outputs, width = weight_of(module).shape
-    if not isinstance(module, _CONVOLUTIONS):
+    if not isinstance(module, CONVOLUTIONS):
         return Geometry(outputs, width)
     padding = tuple(module._reversed_padding_repeated_twice)
     mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
@@ -106,21 +106,16 @@ def geometry_of(module: nn.Module) -> Geometry:
     return Geometry(outputs, width, module.groups, window)
 
 
-@dataclass(frozen=True)
-class AbsentWeight:
-    """What a parent finds at a converted layer's `.weight`: its type and shape, but nothing to compute with."""
+class Unreadable:
+    """The owner of a converted layer's `.weight`, which has a type and a shape but nothing to compute with."""
 
-    dtype: torch.dtype
-    shape: torch.Size
-    device: torch.device
-    requires_grad: bool = False
-
-    @classmethod
-    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def read(self, *args: Any) -> NoReturn:
         raise NomacError(
-            f"The model passes a converted layer's weight to {func.__name__} instead of calling the layer. "
-            "Convert it with data, so that nomac finds such layers, or exclude the layer."
+            "The model computes with a converted layer's weight instead of calling the layer. Convert it with data "
+            "that takes this path, so that nomac finds such layers, or exclude the layer."
         )
+
+    multiply = convolve = read
 
 
 class MatrixLayer(nn.Module):
@@ -137,12 +132,13 @@ class MatrixLayer(nn.Module):
         self.before_use: Callable[[MatrixLayer], None] | None = None  # for a pager to make room
         # Parents read sizes and strides from their layers.
         for key, value in vars(source).items():
-            if not key.startswith("_") and isinstance(value, int | str | tuple):
+            if not key.startswith("_") and isinstance(value, _SETTINGS) and not hasattr(type(self), key):
                 setattr(self, key, value)
         self.geometry, self.source_kind = geometry_of(source), type(source).__name__
         weight = source.weight
         assert isinstance(weight, Tensor)
-        self.weight = AbsentWeight(weight.dtype, weight.shape, torch.device("cpu"))
+        self.weight = WeightView.whole(Unreadable(), weight.shape, weight.dtype, torch.device("cpu"))
+        self._seen: list[tuple[dict[str, Any], str, Tensor | None, tuple[int, int] | None]] = []
         self._handle, self._description = _register(self), repr(self.geometry)
 
     def multiply(self, vectors: Tensor) -> Tensor:
@@ -165,12 +161,43 @@ class MatrixLayer(nn.Module):
         """Free a GPU's memory. With `rebuild`, also what takes long to make again."""
         raise NotImplementedError
 
+    def forget(self) -> None:
+        """Drop all that was worked out from the layer's tensors."""
+
+    def watched(self) -> list[tuple[nn.Module, str]]:
+        """The buffers that `forget` must follow, each as its module and its name."""
+        return [(module, name) for module in self.modules() for name in module._buffers]
+
+    def has_changed(self) -> bool:
+        """Whether a watched buffer was replaced or written to since the last time this was asked."""
+        for buffers, name, tensor, stamp in self._seen:
+            if buffers[name] is not tensor or (stamp and stamp != (tensor.data_ptr(), tensor._version)):  # type: ignore[union-attr]
+                break
+        else:
+            if self._seen:
+                return False
+        changed, self._seen = bool(self._seen), []
+        for module, name in self.watched():
+            tensor = module._buffers[name]
+            stamp = None if tensor is None or tensor.is_inference() else (tensor.data_ptr(), tensor._version)
+            self._seen.append((module._buffers, name, tensor, stamp))
+        return changed
+
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             if input.requires_grad:
-                return torch.compiler.disable(self.compute)(input)
+                return torch.compiler.disable(self.run_as_usual)(input)
             return torch.ops.nomac.layer(input, self._handle, self._description)
-        return self.compute(input)
+        return self.run_as_usual(input)
+
+    def run_as_usual(self, input: Tensor) -> Tensor:
+        """`compute`, whatever torch's defaults are, and with the tensors as they are now."""
+        if self.has_changed():
+            self.forget()
+        if defaults.are_usual():
+            return self.compute(input)
+        with defaults.usual_defaults():
+            return self.compute(input)
 
     def compute(self, input: Tensor) -> Tensor:
         vectors, shape = self.geometry.unfold(input)
@@ -182,8 +209,11 @@ class MatrixLayer(nn.Module):
         if probe.device != self.weight.device:
             choose_device(probe.device)
             self.rest(rebuild=False)
-        self.weight = AbsentWeight(probe.dtype, self.weight.shape, probe.device)
+        self.weight = WeightView.whole(Unreadable(), self.weight.shape, probe.dtype, probe.device)
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_seen": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -197,7 +227,7 @@ _HANDLES = itertools.count()
 OPERATORS = torch.library.Library("nomac", "DEF")
 # A CUDA graph would replay an analog layer's noise.
 OPERATORS.define("layer(Tensor input, int handle, str geometry) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
-OPERATORS.impl("layer", lambda input, handle, _: LAYERS[handle].compute(input), "CompositeExplicitAutograd")
+OPERATORS.impl("layer", lambda input, handle, _: LAYERS[handle].run_as_usual(input), "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("nomac::layer", lib=OPERATORS)

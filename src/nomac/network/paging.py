@@ -13,7 +13,9 @@ from nomac.network.blocks import find_blocks
 from nomac.network.device import free_bytes
 from nomac.network.matmul import QuickProducts
 from nomac.network.matrix import MatrixLayer
+from nomac.network.views import WeightView
 
+_GET_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
 _CPU_BUDGET = 2**30  # bytes of converted layers that are kept ready
 _REPEATED_ALLOWANCE = 2**31  # bytes of mapped weights
 
@@ -62,6 +64,10 @@ class Pager(QuickProducts):
         finally:
             self._allowance = usual
 
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether a tensor is the device's copy of a weight."""
+        return any(held is tensor for held, _ in self._held.values())
+
     def clear(self) -> None:
         """Let go of all that is held."""
         self._shrink(0)
@@ -75,6 +81,8 @@ class Pager(QuickProducts):
             self._shrink(0)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if types and func == _GET_DEVICE and isinstance(args[0], WeightView):
+            return self.device  # as for the float weights
         kwargs = kwargs and {key: self._fetch(value) for key, value in kwargs.items()}
         return super().__torch_function__(func, types, tuple(map(self._fetch, args)), kwargs)
 

@@ -16,6 +16,10 @@ def is_pretrained(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
+def generates(model: Any) -> bool:
+    return is_pretrained(model) and model.can_generate()
+
+
 def is_causal(model: Any) -> bool:
     """Whether the model predicts each next token of its own input."""
     return (

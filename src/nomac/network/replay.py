@@ -19,11 +19,20 @@ from nomac.network.attention import RoughAttention
 from nomac.network.batches import Batch, tensors_in
 from nomac.network.blocks import find_blocks, standing_in
 from nomac.network.matrix import geometry_of
+from nomac.network.pretrained import is_causal
 from nomac.network.ranks import ALONE, Ranks
 
 
 class _StageOver(BaseException):
     """Unwinds the model's forward. It is no Exception, which the model might catch."""
+
+
+class _Input:
+    """A layer's input at the moment of a call. The same tensor is another input once it is changed in place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor  # While it lives, no other has its id.
+        self.identity = (id(tensor), tensor._version, tensor.abs().nansum().item())  # `.data` has no version.
 
 
 class Replay:
@@ -44,8 +53,9 @@ class Replay:
         rough: bool = False,
     ) -> None:
         self.model, self.prepare, self._rough = model, prepare, False
-        example = batches[0].brief()
+        example = batches[0].brief(is_causal(model))
         self._blocks = list(find_blocks(model))
+        has_blocks = bool(self._blocks)
         self._start([example])
         calls, expected = self._trace(layers)
         counts = Counter(name for name, tensor in calls if tensor is None)
@@ -59,6 +69,7 @@ class Replay:
         else:
             self._blocks = []
         self.stages = self._plan(calls, layers)
+        self.runs_whole = has_blocks and not self._blocks  # though it has blocks
         self._start(batches, ranks)
         self._rough = rough
 
@@ -123,18 +134,19 @@ class Replay:
                 undo.enter_context(RoughAttention())
             if not whole and self._position < len(self._blocks):
                 block = self.model.get_submodule(self._blocks[self._position])
-                undo.enter_context(block.register_forward_hook(stop))
+                # It comes before the user's hooks, which will run again on the remembered output.
+                undo.enter_context(block.register_forward_hook(stop, prepend=True))
             try:
                 return self.batch.run(self.model)
             except _StageOver as over:
                 return over.with_traceback(None)
 
-    def _trace(self, layers: list[str]) -> tuple[list[tuple[str, Tensor | None]], Any]:
+    def _trace(self, layers: list[str]) -> tuple[list[tuple[str, _Input | None]], Any]:
         """In order, each layer's call with its input and each block's end; then the model's output."""
-        calls: list[tuple[str, Tensor | None]] = []
+        calls: list[tuple[str, _Input | None]] = []
         with ExitStack() as hooks:
             for name in layers:
-                hooks.enter_context(watch(self.model, name, lambda x, name=name: calls.append((name, x))))
+                hooks.enter_context(watch(self.model, name, lambda x, name=name: calls.append((name, _Input(x)))))
             for name in self._blocks:
                 block = self.model.get_submodule(name)
                 hooks.enter_context(block.register_forward_hook(lambda *_, n=name: calls.append((n, None))))
@@ -146,14 +158,14 @@ class Replay:
             for _ in self._blocks:
                 self.advance()
             found = tensors_in(self._run(0, whole=True))[0]
-            return torch.allclose(found, tensors_in(expected)[0], rtol=1e-4, atol=1e-6)
+            return torch.allclose(found, tensors_in(expected)[0], rtol=1e-4, atol=1e-6, equal_nan=True)
         return False
 
-    def _plan(self, calls: list[tuple[str, Tensor | None]], layers: list[str]) -> list[list[list[str]]]:
+    def _plan(self, calls: list[tuple[str, _Input | None]], layers: list[str]) -> list[list[list[str]]]:
         stage, reads = 0, defaultdict(list)
         for name, tensor in calls:
             if tensor is not None:
-                reads[name].append((stage, id(tensor)))
+                reads[name].append((stage, tensor.identity))
             elif name in self._blocks:
                 stage += 1
         if any(read[0][0] != read[-1][0] for read in reads.values()):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nomac.errors import NomacError
+from nomac.network.defaults import usual_defaults
 from nomac.network.gram import PANEL, add_products
 from nomac.network.matrix import Geometry, geometry_of
 from nomac.network.ranks import ALONE, Ranks
@@ -29,7 +30,8 @@ def observing(replay: Replay, observers: Mapping[str, Observer], openings: bool 
     def show(name: str, x: Tensor) -> None:
         if openings is not None and openings != replay.batch.opening:
             return
-        with torch._C.DisableTorchFunction():  # The model's function modes would each see every small step.
+        # The model's function modes would each see every small step.
+        with torch._C.DisableTorchFunction(), usual_defaults():
             vectors, shape = geometry_of(replay.model.get_submodule(name)).unfold(x)
             if (real := replay.batch.unpadded(shape)) is not None:
                 vectors = vectors[:, real]

@@ -1,6 +1,7 @@
 """`target_bits`: each layer's code width, from how much its error matters and what it costs to store."""
 
 import heapq
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from nomac.network.metrics import has_logits, positions
 from nomac.progress import track
 from nomac.settings import ShiftSettings
 from nomac.shift.costs import stored_bytes
-from nomac.shift.fitting import format_for
+from nomac.shift.fitting import format_for, is_coarse
 from nomac.shift.layer import ShiftLayer
 
 _TOKENS = 4096
@@ -29,6 +30,33 @@ DECIBELS = {
     "pot4": (14.1, 18.9),
     "sum4": (20.0, 24.5),
 }
+
+
+def check_target(job: Job, settings: ShiftSettings) -> None:
+    """Refuse a size that even 2-bit codes would exceed, once all else that a layer stores is counted."""
+    centred = bool(job.batches) and is_coarse(settings)
+    parts = {"scale": True, "centre": centred, "hadamard": settings.hadamard}
+    smallest = format_for(2, settings)
+    readers = [[name] for name in job.layers]
+    if job.batches:
+        readers = [names for stage in job.replay(job.batches[:1]).stages for names in stage]
+    size = weights = 0
+    for names in readers:
+        layers = []
+        for source in map(job.original.get_submodule, names):
+            layout = {"lattice": smallest.lattice, "bases": smallest.bases, "grouped": not settings.hadamard}
+            layout |= {"preconditioner": parts, "act_bits": settings.act_bits, "clip": 1.0}
+            layout |= {"static": settings.act_scale == "static", "bias": centred or source.bias is not None}
+            layers.append(ShiftLayer.empty(source, layout))
+            layers[-1].preconditioner = layers[0].preconditioner
+        size += stored_bytes(layers).total()
+        weights += weight_count(layers)
+    least = math.ceil(800 * size / weights) / 100
+    if settings.target_bits and settings.target_bits < 8 * size / weights:
+        remedy = "raise it, or pass --bases 1" if settings.bases == 2 else "raise it"
+        raise NomacError(
+            f"target_bits must be at least {least:.2f} for this model, with 2-bit codes throughout: {remedy}."
+        )
 
 
 def allocate(job: Job, layers: dict[str, ShiftLayer], settings: ShiftSettings) -> dict[str, int]:
@@ -53,8 +81,7 @@ def allocate(job: Job, layers: dict[str, ShiftLayer], settings: ShiftSettings) -
     weights, widths = weight_count(layers.values()), dict.fromkeys(layers, 2)
     spent = stored_bytes(layers.values()).total() + sum(size(name, 2) - layers[name].packed.numel() for name in layers)
     assert settings.target_bits
-    if spent > (budget := settings.target_bits * weights / 8):
-        raise NomacError(f"target_bits must be at least {8 * spent / weights + 0.005:.2f} for this model.")
+    budget = settings.target_bits * weights / 8
     queue = sorted(upgrade(name, 3) for name in layers)
     while queue:
         _, name, bits = heapq.heappop(queue)

@@ -9,18 +9,20 @@ import torch
 from torch import nn
 
 from nomac.errors import NomacError, validating
-from nomac.network.job import Data, Job, Model, start
+from nomac.network.calibration import Data
+from nomac.network.defaults import usual_defaults
+from nomac.network.job import Job, Model, start
 from nomac.network.matrix import geometry_of
-from nomac.network.replay import Replay
 from nomac.network.statistics import Moments, observing
 from nomac.progress import track
 from nomac.settings import ShiftSettings
-from nomac.shift import costs
-from nomac.shift.budget import allocate
+from nomac.shift import costs, multiplications
+from nomac.shift.budget import allocate, check_target
 from nomac.shift.fitting import Fitting, format_for
-from nomac.shift.format import LARGEST_WIDTH, padded_width
+from nomac.shift.format import LARGEST_WIDTH
 from nomac.shift.layer import ShiftLayer
 from nomac.shift.refine import refine
+from nomac.summary import some_of
 
 Fittings = Iterator[tuple[list[str], Fitting]]
 
@@ -28,6 +30,7 @@ _RUN = 8  # layers that count as a block where there is no data to replay
 
 
 @torch.inference_mode(False)  # Some options take gradients, whatever mode the caller is in.
+@usual_defaults()
 def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
     """A copy of `model` whose matrix layers hold packed power-of-two weights and run on integers.
 
@@ -52,7 +55,8 @@ def quantize(model: Model, data: Data = None, **options: Any) -> nn.Module:
         if settings.refine:
             with job.pager.repeating():
                 job.record.totals["refined"] = refine(job, settings.seed)
-    job.measure_fit(partial(costs.counting, job.model, totals=job.record.totals))
+    job.record.totals["multiplications"] = multiplications.of_one_vector(job.model)
+    job.measure_fit(partial(multiplications.counting, job.model, totals=job.record.totals))
     _note_thin_data(job, settings)
     job.record.totals |= {
         "bits": costs.bits_per_weight(layers.values()),
@@ -66,11 +70,8 @@ def _check_sizes(job: Job, settings: ShiftSettings) -> None:
     for name, shape in shapes.items():
         if shape.width > LARGEST_WIDTH:
             raise NomacError(f"Layer {name!r} has {shape.width} inputs, and the limit is {LARGEST_WIDTH}. Exclude it.")
-    smallest = format_for(2, settings)
-    codes = sum(shape.outputs * sum(smallest.sections(padded_width(shape.width))) for shape in shapes.values())
-    least = 8 * codes / sum(shape.outputs * shape.width for shape in shapes.values())
-    if settings.target_bits and settings.target_bits < least:
-        raise NomacError(f"target_bits is too low: this model's 2-bit codes alone take {least:.2f} bits a weight.")
+    if settings.target_bits:
+        check_target(job, settings)
 
 
 def _convert(job: Job, settings: ShiftSettings, bits: dict[str, int], label: str) -> dict[str, ShiftLayer]:
@@ -100,7 +101,7 @@ def stages(job: Job, settings: ShiftSettings) -> Iterator[tuple[list[list[str]],
     """Each block's sets of layers that read the same tensor, and a function that measures their float inputs."""
     static, gram = settings.act_scale == "static", bool(job.batches) and settings.method != "geo"
     batches = job.with_openings() if settings.method == "joint" else job.batches
-    replay = Replay(job.original, batches, job.layers, ranks=job.ranks, rough=True) if batches else None
+    replay = job.replay(batches) if batches else None
 
     def fit(stage: list[list[str]]) -> Fittings:
         widths = {names[0]: geometry_of(job.original.get_submodule(names[0])).width for names in stage}
@@ -142,7 +143,7 @@ def _note_thin_data(job: Job, settings: ShiftSettings) -> None:
             job.record.notes.append("Quantized with no data. Pass --data for much less error.")
         return
     if unreached := [name for name, count in counts.items() if not count]:
-        job.record.notes.append(f"No sample reached {', '.join(unreached)}; quantized with no data.")
+        job.record.notes.append(f"No sample reached {some_of(unreached)}; quantized with no data.")
     widths = {name: geometry_of(job.original.get_submodule(name)).width for name in job.layers}
     if thin := [name for name, count in counts.items() if 0 < count < widths[name] and settings.method != "geo"]:
         job.record.notes.append(

@@ -32,6 +32,11 @@ def format_for(bits: int, settings: ShiftSettings) -> Format:
     return Format(_LATTICES[settings.lattice if settings.method == "joint" else "orp"][bits - 2], settings.bases)
 
 
+def is_coarse(settings: ShiftSettings) -> bool:
+    """With activations of few bits, `joint` centres them and allows for their noise."""
+    return settings.method == "joint" and settings.act_bits in _CLIPS
+
+
 class Fitting:
     """Making one chooses the preconditioner. With static scales, show it the inputs again before `layers`."""
 
@@ -40,7 +45,7 @@ class Fitting:
         self._ranks, self._rows = job.ranks, partial(Rows, device=job.pager.device, ranks=job.ranks)
         self.moments = moments if moments.count else None
         self.weights = [weight_of(source) for source in self.sources]
-        self._coarse = settings.method == "joint" and settings.act_bits in _CLIPS
+        self._coarse = is_coarse(settings)
         self._magnitudes = Magnitudes()
         language = any(not tensor.is_floating_point() for batch in job.batches[:1] for tensor in batch.tensors)
         self.preconditioner = self._precondition(language)

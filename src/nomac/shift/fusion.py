@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
+from nomac.network.defaults import usual_defaults
 from nomac.network.matrix import LAYERS, OPERATORS
 from nomac.network.threads import threads
 from nomac.shift.kernels import operator, panels
@@ -61,14 +62,23 @@ def _together(x: Tensor, plans: Tensor, first: int, sizes: list[int]) -> list[Te
 
 def _plans(handles: str) -> Tensor:
     threads()
+    for handle in _numbers(handles):
+        if (layer := LAYERS[handle]).has_changed():
+            layer.forget()
     return _records(handles, ShiftLayer.rests).clone()
+
+
+@lru_cache(maxsize=16)
+def _numbers(handles: str) -> list[int]:
+    return [int(handle) for handle in handles.split()]
 
 
 @lru_cache(maxsize=16)
 def _records(handles: str, rests: int) -> Tensor:
     """They hold addresses, which stay good until some layer next rests."""
-    layers: list[Any] = [LAYERS[int(handle)] for handle in handles.split()]
-    return torch.frombuffer(bytearray().join(layer.kernel(_CPU).record for layer in layers), dtype=torch.uint8)
+    layers: list[Any] = [LAYERS[handle] for handle in _numbers(handles)]
+    with usual_defaults():
+        return torch.frombuffer(bytearray().join(layer.kernel(_CPU).record for layer in layers), dtype=torch.uint8)
 
 
 OPERATORS.define("plans(str handles) -> Tensor")

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nomac.network.defaults import usual_defaults
 from nomac.network.device import gpu_kernels
 from nomac.network.matrix import MatrixLayer, bias_of, weight_of
 from nomac.network.precondition import Preconditioner
@@ -93,7 +94,7 @@ class ShiftLayer(MatrixLayer):
         return np.random.default_rng(0).integers(-limit, limit + 1, (count, self.preconditioner.width))
 
     def compute(self, input: Tensor) -> Tensor:
-        if self.takes_directly(input):
+        if self.takes_directly(input) and not input.requires_grad:
             return self.kernel(input.device)(input.contiguous(), 1, input.shape[:-1])
         window, compute = self.geometry.window, super().compute
         if window and input.is_cpu and input.ndim == len(window.size) + 2 and input.numel():
@@ -108,7 +109,7 @@ class ShiftLayer(MatrixLayer):
         return self.geometry.window is None and input.dtype in _KERNEL_TYPES and input.shape[-1] == self.geometry.width
 
     def multiply(self, vectors: Tensor) -> Tensor:
-        return self.kernel(vectors.device)(vectors, len(vectors), vectors.shape[1:2])
+        return _StraightThrough.apply(vectors, self)
 
     def effective(self) -> tuple[Tensor, Tensor]:
         weight = self.preconditioner.original_weights(torch.from_numpy(self.matrix.dequantize()))
@@ -122,9 +123,11 @@ class ShiftLayer(MatrixLayer):
         return self.packed.nbytes
 
     def rest(self, rebuild: bool = True) -> None:
-        """Also call this after changing a buffer."""
         self._kernels = {}
         ShiftLayer.rests += 1
+
+    def forget(self) -> None:
+        self.rest()
 
     def _offset(self) -> Tensor:
         return torch.zeros(len(self.steps)) if self.bias is None else self.bias
@@ -152,3 +155,19 @@ class ShiftLayer(MatrixLayer):
     def __getstate__(self) -> dict[str, Any]:
         # A copy must read its own buffers, not the addresses of ours.
         return super().__getstate__() | {"_kernels": {}}
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The integer product, with the gradient that it would have if the activations were not rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, layer: ShiftLayer) -> Tensor:
+        ctx.layer = layer
+        return layer.kernel(vectors.device)(vectors.detach(), len(vectors), vectors.shape[1:2])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        groups, width = ctx.layer.geometry.groups, ctx.layer.geometry.width
+        with usual_defaults():
+            weights = ctx.layer.effective()[0].to(gradient.device).reshape(groups, -1, width)
+            return gradient.unflatten(1, (groups, -1)).transpose(0, 1) @ weights, None
