@@ -26,8 +26,8 @@ from nomac.evaluation.intervals import Sums
 from nomac.evaluation.scoring import FIGURES, Findings, Scorer, uncompiled, why_not_causal
 from nomac.network import readers
 from nomac.network.batches import Batch, batches_of
+from nomac.network.calibration import Data
 from nomac.network.device import choose_device
-from nomac.network.job import Data
 from nomac.network.outputs import Kind
 from nomac.network.paging import Pager
 from nomac.network.pretrained import is_causal
