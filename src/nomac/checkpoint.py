@@ -18,6 +18,7 @@ from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError, validating
 from nomac.files import check_folder, new_folder
 from nomac.network import identity, mapped, pretrained
+from nomac.network.defaults import usual_defaults
 from nomac.network.matrix import converted_layers, is_matrix
 from nomac.network.pretrained import MANIFEST
 from nomac.network.surgery import mark_converted, replace, working_copy
@@ -128,6 +129,8 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
         return Manifest.model_validate(fields)
 
 
+@torch.inference_mode(False)  # Tensors made in that mode keep no count of their changes.
+@usual_defaults()
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
     """The converted model in a folder, in eval mode.
 

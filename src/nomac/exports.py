@@ -15,6 +15,7 @@ from nomac.analog.exports.spice import export_spice
 from nomac.errors import NomacError
 from nomac.files import new_folder
 from nomac.network import pretrained
+from nomac.network.defaults import usual_defaults
 from nomac.network.matrix import converted_layers, find_layer, weight_of
 from nomac.network.surgery import working_copy
 from nomac.record import record_of
@@ -29,6 +30,7 @@ _OPTIONS = {
 }
 
 
+@usual_defaults()
 def export(
     model: nn.Module,
     to: ExportForm,

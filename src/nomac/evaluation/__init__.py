@@ -27,6 +27,7 @@ from nomac.evaluation.scoring import FIGURES, Findings, Scorer, uncompiled, why_
 from nomac.network import readers
 from nomac.network.batches import Batch, batches_of
 from nomac.network.calibration import Data
+from nomac.network.defaults import usual_defaults
 from nomac.network.device import choose_device
 from nomac.network.outputs import Kind
 from nomac.network.paging import Pager
@@ -48,6 +49,7 @@ class Measurement:
         return intervals.compare(name, self.figures[name], self.sums[name], other.figures[name], other.sums[name])
 
 
+@usual_defaults()
 def evaluate(
     model: nn.Module,
     data: Data,

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from nomac.errors import NomacError, first_line
 from nomac.network import surgery
 from nomac.network.batches import Batch, tensors_in
-from nomac.network.copying import CopyOnWrite, borrowing_copy
+from nomac.network.copying import CopyOnWrite, borrowing_copy, computes_weight, fix_weight
 from nomac.network.matrix import MatrixLayer, is_transposed
 from nomac.network.paging import Pager
 from nomac.network.pretrained import generates
@@ -240,6 +240,8 @@ class _Exact(MatrixLayer):
     """A converted layer's stand-in. With `uses`, it notes each use of its own or its source's tensors."""
 
     def __init__(self, source: Any, uses: _Uses | None = None, device: torch.device | None = None) -> None:
+        if computes_weight(source):
+            fix_weight(source)
         super().__init__(source)
         self._float = (source.weight, source.bias)  # A tuple keeps them out of the parameters, as they will be.
         self._transposed = is_transposed(source)
@@ -248,11 +250,7 @@ class _Exact(MatrixLayer):
             self.weight = _Tracer.view(source.weight, uses, device)
             if source.bias is not None:
                 self.bias = _Tracer.view(source.bias, uses, device)
-            if "weight" in source._parameters:
-                # A list or a closure may still hold the source, and call it.
-                source._parameters["weight"] = self.weight
-            else:
-                source.register_forward_pre_hook(lambda *_: setattr(uses, "read", True))
+            source._parameters["weight"] = self.weight  # A list or a closure may still hold the source, and call it.
 
     def compute(self, input: Tensor) -> Tensor:
         if self.geometry.window:
