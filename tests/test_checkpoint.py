@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from tiny import contents
@@ -18,6 +18,7 @@ import nomac
 from nomac import checkpoint
 
 RELEASED = Path(__file__).parent / "released"
+TOKENS = torch.tensor([[4, 5]])
 
 
 @pytest.fixture(scope="module", params=["quantize", "calibrate"])
@@ -81,21 +82,32 @@ def test_truncated_newer_and_misfitting_checkpoints_say_so(saved, tmp_path):
             nomac.load(saved, other)
 
 
+def parsed(data):
+    with contextlib.suppress(ValueError):
+        return json.loads(data)
+
+
 @settings(max_examples=120)
 @given(
     st.sampled_from(["nomac.safetensors", "nomac.json", "config.json"]),
     st.floats(0, 1),
     st.binary(max_size=2),
 )
+@example("nomac.json", 0.0, b" {")
+@example("config.json", 1.0, b"")
 def test_a_damaged_checkpoint_is_refused_or_runs(saved, tmp_path_factory, name, place, junk):
     folder = shutil.copytree(saved, tmp_path_factory.getbasetemp() / "damaged", dirs_exist_ok=True)
     data = (saved / name).read_bytes()
     at = int(place * (len(data) - 1))
     (folder / name).write_bytes(damaged := data[:at] + junk + data[at + 1 :])
-    with contextlib.suppress(nomac.NomacError):
-        model = nomac.load(folder)
-        assert name != "nomac.safetensors" or damaged == data
-        assert tiny.output(model, torch.tensor([[4, 5]])).isfinite().all()
+    if damaged == data or (name.endswith(".json") and parsed(damaged) == parsed(data)):
+        assert tiny.output(nomac.load(folder), TOKENS).equal(tiny.output(nomac.load(saved), TOKENS))
+    elif name == "nomac.safetensors" or parsed(damaged) is None:
+        with pytest.raises(nomac.NomacError, match="damaged"):
+            nomac.load(folder)
+    else:  # It is JSON of another meaning, such as an edit makes.
+        with contextlib.suppress(nomac.NomacError):
+            assert tiny.output(nomac.load(folder), TOKENS).isfinite().all()
 
 
 def test_a_plain_module_needs_its_architecture(tmp_path):

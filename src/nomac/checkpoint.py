@@ -6,10 +6,10 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, TypeAdapter, ValidationError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -17,8 +17,10 @@ from nomac.analog.hardware import Hardware
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError, validating
 from nomac.files import check_folder, new_folder
-from nomac.network import identity, mapped, pretrained
+from nomac.network import description, identity, mapped, pretrained
 from nomac.network.defaults import usual_defaults
+from nomac.network.differences import differences
+from nomac.network.journal import journal_of
 from nomac.network.matrix import converted_layers, is_matrix
 from nomac.network.pretrained import MANIFEST
 from nomac.network.surgery import mark_converted, replace, working_copy
@@ -30,6 +32,10 @@ FORMAT = 1
 _TENSORS, _SHARD = "nomac.safetensors", "nomac-{:05}.safetensors"
 _SHARD_BYTES = 2**31
 _NAME_THE_REFERENCE = "Pass --reference with the folder of the float model, which its save_pretrained writes."
+
+type _Dtype = Literal["float16", "bfloat16", "float32", "float64"]
+type _Scalar = bool | int | FiniteFloat | str | None
+type _Attribute = _Scalar | list[_Scalar]
 
 
 class _Strict(BaseModel):
@@ -67,7 +73,10 @@ class Manifest(BaseModel):
     tensors: dict[str, str]  # each safetensors file's SHA-256
     aliases: dict[str, str]  # tied tensors: a name, and the name that it is stored under
     architecture: str | None  # a class of transformers
-    dtype: Literal["float16", "bfloat16", "float32", "float64"]
+    needs_model: str | None = None  # why that class does not build this model from its config
+    attributes: dict[str, dict[str, _Attribute]] = {}  # by module, those that it builds with another value
+    dtype: _Dtype  # of the first layer's input
+    layer_dtypes: dict[str, _Dtype] = {}  # of the layers that have another
     hardware: Hardware | None
     seed: int
     layers: dict[str, _ShiftLayout] | dict[str, _AnalogLayout] = Field(min_length=1)
@@ -95,20 +104,60 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     with new_folder(Path(path), _owned) as folder:
         digests = _write_tensors(tensors, folder)
-        architecture = pretrained.save_description(model, folder)
+        architecture = None
+        if pretrained.is_pretrained(model):
+            description.save_config(model, folder)
+            description.save_processors(model, folder)
+            architecture = type(model).__name__ if type(model).__module__.startswith("transformers.") else None
+        dtypes: dict[str, Any] = {name: str(own.weight.dtype).removeprefix("torch.") for name, own in layers.items()}
+        dtype = next(iter(dtypes.values()))
         manifest = Manifest(
             format=FORMAT,
             files=sorted([MANIFEST, *(file.name for file in folder.iterdir())]),
             tensors=digests,
             aliases=aliases,
             architecture=architecture,
-            dtype=str(first.weight.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+            dtype=dtype,
+            layer_dtypes={name: own for name, own in dtypes.items() if own != dtype},
             hardware=getattr(first, "hardware", None),
             seed=getattr(first, "seed", 0),
             layers={name: layer.layout() for name, layer in layers.items()},
             record=record,
         )
+        if architecture:
+            manifest.needs_model, manifest.attributes = _beyond_the_config(model, folder, manifest)
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+        if journal := journal_of(model):
+            journal.source.check()
+
+
+def _beyond_the_config(model: nn.Module, folder: Path, manifest: Manifest) -> tuple[str | None, dict[str, Any]]:
+    """Build the model as `load` will. Returns why that cannot give this one, and the attributes that it must set."""
+    try:
+        built = _with_empty_layers(_skeleton(folder, manifest), manifest, "it")
+    except NomacError:
+        return "its config builds a model with other layers", {}
+    attributes: dict[str, Any] = {}
+    for difference in differences(model, built):
+        if difference.kind != "attribute":
+            return str(difference), {}
+        value = getattr(model.get_submodule(difference.module), difference.what)
+        try:
+            plain = TypeAdapter(_Attribute).validate_python(list(value) if type(value) is tuple else value, strict=True)
+        except ValidationError:
+            return str(difference), {}
+        attributes.setdefault(difference.module, {})[difference.what] = plain
+
+    own, wanted = model.state_dict(), built.state_dict()
+    for name in sorted(own.keys() | wanted.keys()):
+        if name not in own or name not in wanted or (own[name].shape != wanted[name].shape):
+            return f"its config gives no tensor {name!r} of that shape", {}
+    tables = dict(built.named_buffers())
+    for name, buffer in model.named_buffers():
+        unsaved = name not in own and not buffer.is_floating_point()
+        if unsaved and name in tables and buffer.shape == tables[name].shape and not buffer.cpu().equal(tables[name]):
+            return f"its buffer {name!r} was changed", {}
+    return None, attributes
 
 
 def read_manifest(path: str | os.PathLike[str]) -> Manifest:
@@ -140,24 +189,57 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     folder, manifest = Path(path), read_manifest(path)
     if model is None and manifest.architecture is None:
         raise NomacError(f"{path} is not of a Hugging Face model. In Python, call nomac.load(path, model=YourModel()).")
+    if model is None and manifest.needs_model:
+        raise NomacError(
+            f"{path} is of a {manifest.architecture} that was changed in Python: {manifest.needs_model}. "
+            "Build the float model in the same way, and call nomac.load(path, model=that_model)."
+        )
     tensors = _read_tensors(folder, manifest)
-    dtype = getattr(torch, manifest.dtype)
-    model = working_copy(
-        pretrained.skeleton(folder, str(manifest.architecture), dtype) if model is None else model, manifest.record
-    )
+    model = _with_empty_layers(_skeleton(folder, manifest) if model is None else model, manifest, path)
+    _set_attributes(model, manifest)
+    _fill(model, tensors, path)
+    _check_mixing(model, path)
+    if pretrained.is_pretrained(model) and (folder / "config.json").exists():
+        model.name_or_path = str(folder.resolve())  # type: ignore[assignment]
+    return mark_converted(model, manifest.record)
 
+
+def _skeleton(folder: Path, manifest: Manifest) -> nn.Module:
+    return description.skeleton(folder, str(manifest.architecture), getattr(torch, manifest.dtype))
+
+
+def _with_empty_layers(model: nn.Module, manifest: Manifest, path: str | os.PathLike[str]) -> nn.Module:
+    """A copy of a float model, with converted layers for the checkpoint's tensors to fill."""
+    model = working_copy(model, manifest.record)
     modules, swaps = dict(model.named_modules()), dict[nn.Module, nn.Module]()
     for name, layout in manifest.layers.items():
         if name not in modules or not is_matrix(source := modules[name]):
             raise NomacError(f"{path} does not fit the model, which has no matrix layer {name!r}.")
+        dtype = getattr(torch, manifest.layer_dtypes.get(name, manifest.dtype))
         if isinstance(layout, _ShiftLayout):
             swaps[source] = ShiftLayer.empty(source, layout.model_dump()).to(dtype)
         elif manifest.hardware:
             swaps[source] = layer = AnalogLayer.empty(source, name, manifest.hardware, layout.model_dump())
             layer.to(dtype).configure(manifest.hardware, manifest.seed)
-    model = replace(model, swaps)
-    _fill(model, tensors, path)
-    return mark_converted(model, manifest.record)
+    return replace(model, swaps)
+
+
+def _set_attributes(model: nn.Module, manifest: Manifest) -> None:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, attributes in manifest.attributes.items():
+        for key, value in attributes.items():
+            module = modules.get(name)
+            if module is not None and hasattr(module, key) and not callable(built := getattr(module, key)):
+                setattr(module, key, tuple(value) if isinstance(built, tuple) and isinstance(value, list) else value)
+
+
+def _check_mixing(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """For 0.2.1's checkpoints, whose tensors do not spell their layout. Gains have random signs only before mixing."""
+    for name, layer in converted_layers(model).items():
+        if layer.preconditioner is not None and (gain := layer.preconditioner.gain) is not None:
+            signed, mixes = bool((gain < 0).any()), layer.preconditioner.parts["hadamard"]
+            if signed != mixes and (signed or gain.count_nonzero() >= 32):
+                raise NomacError(f"{path} is damaged: the tensors of layer {name!r} were made with another hadamard.")
 
 
 def load_with_original(path: Path, source: str | None = None) -> tuple[nn.Module, nn.Module]:
@@ -238,12 +320,17 @@ def _fill(model: nn.Module, tensors: dict[str, Tensor], path: str | os.PathLike[
         if name in tensors and (saved := tensors.pop(name)).shape == own.shape:
             own.data = saved
     wanted = model.state_dict(keep_vars=True)
+    # A layer checks its own layout. 0.2.1 saved none.
+    layouts = {f"{name}.layout" if name else "layout" for name in converted_layers(model)}
+    tensors = {key: wanted[key] for key in layouts} | tensors
     if strays := wanted.keys() ^ tensors.keys():
         which = "the checkpoint" if min(strays) in tensors else "the model"
         raise NomacError(f"{path} does not fit the model: only {which} has {min(strays)!r}.")
     parameters: dict[int, nn.Parameter] = {}
     for name, own in wanted.items():
         saved = tensors[name]
+        if name in layouts:
+            continue
         if saved.shape != own.shape or not (
             saved.dtype == own.dtype or (saved.is_floating_point() and own.is_floating_point())
         ):

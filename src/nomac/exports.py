@@ -14,10 +14,10 @@ from nomac.analog.exports.registers import export_registers
 from nomac.analog.exports.spice import export_spice
 from nomac.errors import NomacError
 from nomac.files import new_folder
+from nomac.float_export import export_transformers
 from nomac.network import pretrained
 from nomac.network.defaults import usual_defaults
-from nomac.network.matrix import converted_layers, find_layer, weight_of
-from nomac.network.surgery import working_copy
+from nomac.network.matrix import find_layer
 from nomac.record import record_of
 from nomac.settings import ExportForm
 
@@ -76,33 +76,7 @@ def _export_transformers(model: Any, path: Path) -> None:
     if not pretrained.is_pretrained(model):
         raise NomacError("Only a Hugging Face model can be exported to transformers.")
     with new_folder(path) as folder:
-        pretrained.save_description(model, folder)
-        plain = pretrained.skeleton(folder, type(model).__name__, model.dtype)
-        layers = converted_layers(model)
-        if model.get_output_embeddings() in layers.values():
-            plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
-        else:
-            plain.tie_weights()
-        # The working copy has the converted model's module names, and its parameters are views of `plain`'s.
-        views = working_copy(plain, record_of(model))
-        state = model.state_dict()
-        for name, parameter in views.named_parameters():
-            if name in state and name.rpartition(".")[0] not in layers:
-                parameter.copy_(state[name])
-        for name, buffer in plain.named_buffers():
-            buffer.copy_(state.get(name, buffer))
-        for name, layer in layers.items():
-            _write_effective(name, layer, views.get_submodule(name))
-        plain.save_pretrained(folder)
-
-
-def _write_effective(name: str, layer: Any, target: Any) -> None:
-    weight, bias = layer.effective()
-    weight_of(target).copy_(weight)
-    if target.bias is not None:
-        target.bias.copy_(bias)
-    elif layer.bias is None and bias.any():
-        raise NomacError(f"On its tiles, layer {name!r} gains a bias, for which the model's class has no place.")
+        export_transformers(model, folder)
 
 
 def _export_memory(model: nn.Module, path: Path, name: str | None, x: torch.Tensor | None) -> None:

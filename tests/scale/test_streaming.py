@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import nomac
 from nomac import checkpoint
 from nomac.analog import load_hardware
+from nomac.cli.convert import convert as run_command
 from nomac.network import gradients, mapped, paging
 from nomac.network.journal import Journal
 from nomac.network.statistics import Moments
@@ -45,9 +47,9 @@ def test_a_work_folder_and_resuming_from_it_change_no_byte(verb, options, folder
 
 
 def test_finished_blocks_are_not_measured_again(tmp_path, monkeypatch):
-    nomac.quantize(tiny.mlp(), tiny.vectors(), work_dir=tmp_path)
+    vectors = nomac.quantize(tiny.mlp(), tiny.vectors(), work_dir=tmp_path).nomac.layers["0"]["vectors"]
     monkeypatch.setattr(Moments, "__call__", None)
-    assert nomac.quantize(tiny.mlp(), tiny.vectors(), work_dir=tmp_path).nomac.layers["0"]["vectors"] == 512
+    assert nomac.quantize(tiny.mlp(), tiny.vectors(), work_dir=tmp_path).nomac.layers["0"]["vectors"] == vectors > 0
 
 
 def test_another_jobs_blocks_are_neither_used_nor_lost(tmp_path):
@@ -172,3 +174,57 @@ def test_with_recomputing_a_step_keeps_only_each_blocks_input(monkeypatch):
     plain = kept_bytes()
     monkeypatch.setattr(gradients, "_RECOMPUTE_FROM", 0)
     assert kept_bytes() < plain / 8
+
+
+@pytest.mark.parametrize("damage", [(b'"figures":"{\\"0\\": {\\"bits\\": 3', b"4"), (None, bytes(64))])
+def test_a_block_that_is_damaged_within_is_refused(damage, tmp_path):
+    nomac.quantize(tiny.mlp(), work_dir=tmp_path)
+    (block,) = tmp_path.iterdir()
+    data, (after, junk) = block.read_bytes(), damage
+    end = data.index(after) + len(after) if after else len(data) - 1000
+    block.write_bytes(data[: end - len(junk)] + junk + data[end:])
+    with pytest.raises(nomac.NomacError, match=f"{block.name} is damaged"):
+        nomac.quantize(tiny.mlp(), work_dir=tmp_path)
+
+
+def test_models_that_differ_in_an_attribute_or_a_hook_share_no_block(tmp_path):
+    def model(slope=0.1, factor=1.0, shift=0.0):
+        model, offsets = tiny.mlp(48, 16, 4), torch.full((16,), shift)
+        model[1] = torch.nn.LeakyReLU(slope)
+        model[1].register_forward_hook(lambda module, args, y: y * factor + offsets)
+        return model
+
+    data, counts = tiny.vectors(batches=1), []
+    for options in ({}, {}, {"slope": 5.0}, {"factor": 9.0}, {"shift": 9.0}):
+        found = nomac.calibrate(model(**options), data, method="absmax", work_dir=tmp_path)
+        assert found[2].input_range == nomac.calibrate(model(**options), data, method="absmax")[2].input_range
+        counts.append(len(list(tmp_path.iterdir())))
+    assert counts == [2, 2, 4, 6, 8]
+
+
+def test_a_source_that_is_overwritten_before_the_save_is_noticed(text, tmp_path, monkeypatch):
+    source, write = tiny.save("llama", tmp_path / "source"), Journal._write
+
+    def overwrite():
+        with (source / "model.safetensors").open("r+b") as file:
+            file.seek(-4096, os.SEEK_END)
+            file.write(bytes(4096))
+
+    model = nomac.quantize(source, text, samples=2, work_dir=tmp_path / "work")
+    overwrite()
+    with pytest.raises(nomac.NomacError, match="was overwritten"):
+        nomac.save(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+    monkeypatch.setattr(Journal, "_write", lambda *args: (write(*args), overwrite()))
+    with pytest.raises(nomac.NomacError, match="was overwritten"):
+        nomac.quantize(source, text, samples=2, work_dir=tmp_path / "other")
+    assert len(list((tmp_path / "other").iterdir())) == 1
+
+
+def test_a_command_deletes_only_its_own_blocks(folders, tmp_path, capsys):
+    nomac.quantize(folders["llama"], samples=0, bits=4, work_dir=tmp_path / ".out.partial")
+    before = tiny.contents(tmp_path / ".out.partial")
+    run_command("quantize", tmp_path / "out", False, folders["llama"], samples=0, work_dir=None)
+    assert tiny.contents(tmp_path / ".out.partial") == before
+    assert "another job's blocks" in capsys.readouterr().err

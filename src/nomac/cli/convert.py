@@ -1,7 +1,7 @@
 """What the commands `quantize` and `calibrate` do around their Python functions."""
 
-import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ def convert(verb: str, output: Path, as_json: bool, *args: Any, work_dir: Path |
     import nomac
     from nomac.checkpoint import check_output
     from nomac.network.device import choose_device
+    from nomac.network.journal import journal_of
     from nomac.network.mapped import keep_heap
     from nomac.network.ranks import ALONE, join
     from nomac.record import record_of
@@ -35,7 +36,11 @@ def convert(verb: str, output: Path, as_json: bool, *args: Any, work_dir: Path |
         raise
     ranks = join(choose_device(options["device"], distributed=True)) if under_torchrun() else ALONE
     ranks.any(False)  # Until the checkpoint is saved, the finished blocks are all there is.
-    if ranks.leads_machine:
-        shutil.rmtree(own_folder, ignore_errors=True)
+    if ranks.leads_machine and work_dir == own_folder and (journal := journal_of(model)):
+        journal.discard()
+        with suppress(OSError):
+            own_folder.rmdir()
+        if speaks() and any(own_folder.glob("*.safetensors")):
+            print(f"{own_folder} holds another job's blocks. Delete it unless that job is to resume.", file=sys.stderr)
     record = record_of(model)
     show(record.model_dump(mode="json"), f"{describe(record)}\nSaved to {output}.", as_json)

@@ -3,11 +3,13 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nomac.errors import NomacError
 from nomac.network import mapped
 from nomac.network.pretrained import is_pretrained
 from nomac.record import Origin
@@ -33,6 +35,24 @@ _INCIDENTAL = {
 }
 
 
+class SourceFiles:
+    """The files that a model's weights may be mapped from. Whatever is written into one shows in the model."""
+
+    def __init__(self, model: Any) -> None:
+        name = model.name_or_path if is_pretrained(model) else None
+        # The hub's cache never writes into a file that it has.
+        folder = Path(name).resolve() if name and Path(name).is_dir() else None
+        files = [*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")] if folder else []
+        self._before = {file: file.stat() for file in files if file.is_file()}
+
+    def check(self) -> None:
+        """Refuse to go on if one was written to. A file that was deleted or renamed over stays mapped as it was."""
+        for file, before in self._before.items():
+            now = file.stat() if file.exists() else before
+            if now.st_ino == before.st_ino and (now.st_mtime_ns, now.st_size) != (before.st_mtime_ns, before.st_size):
+                raise NomacError(f"{file} was overwritten while its weights were in use. Convert the model again.")
+
+
 def origin_of(model: nn.Module) -> Origin:
     """The digest of a model's state dict, with the types that its tensors have now."""
     tensors = _state(model)
@@ -51,7 +71,7 @@ def changed_setting(model: Any, other: Any) -> str | None:
     """An entry in which two Hugging Face models' configs differ, and which may change what they compute."""
     if not (is_pretrained(model) and is_pretrained(other)):
         return None
-    return _changed_entry(model.config.to_dict(), other.config.to_dict())
+    return changed_entry(model.config.to_dict(), other.config.to_dict())
 
 
 def tensor_digest(tensor: Tensor, dtype: torch.dtype | None = None) -> bytes:
@@ -86,11 +106,12 @@ def _state_digest(tensors: dict[str, Tensor], usual: str, others: Mapping[str, s
     return digest.hexdigest()
 
 
-def _changed_entry(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+def changed_entry(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+    """`changed_setting` for two configs as dictionaries."""
     for key in sorted((first.keys() | second.keys()) - _INCIDENTAL, key=str):
         one, other = first.get(key), second.get(key)
         if isinstance(one, dict) and isinstance(other, dict):
-            if inner := _changed_entry(one, other):
+            if inner := changed_entry(one, other):
                 return f"{key}.{inner}"
         elif one != other:
             return str(key)

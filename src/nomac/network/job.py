@@ -17,7 +17,7 @@ from nomac.network.batches import Batch, batches_of, regroup
 from nomac.network.calibration import Data
 from nomac.network.copying import computes_weight, fix_weight
 from nomac.network.device import choose_device
-from nomac.network.identity import origin_of
+from nomac.network.identity import SourceFiles, origin_of
 from nomac.network.journal import Journal, fingerprint
 from nomac.network.matrix import MatrixLayer, converted_layers, weight_count
 from nomac.network.paging import Pager
@@ -114,6 +114,7 @@ class Job:
         others = sum(parameter.numel() for parameter in self.model.parameters())
         self.record.totals |= {"weights": weights, "share": weights / (weights + others)}
         self.record.totals["causal"] = is_causal(self.original)
+        self.journal.close(self.model)
         return surgery.mark_converted(self.model, self.record)
 
 
@@ -141,6 +142,7 @@ def start(
     if converted_layers(model):
         raise NomacError("The model is already converted. Start from the float model.")
     check_weights(model)
+    source_files = SourceFiles(model)
 
     writes_text = is_causal(model) and settings.samples != 0 and need != "none"
     if (data is None or settings.samples == 0) and need == "required" and not writes_text:
@@ -191,7 +193,7 @@ def start(
         example = given.batches[0]
     record.samples, record.notes = sum(map(len, given.batches)), given.notes + plan.notes
 
-    journal = Journal(settings.work_dir, mark, ranks, record.layers)
+    journal = Journal(settings.work_dir, mark, ranks, record.layers, source_files)
     copy = surgery.working_copy(original)
     return Job(original, copy, given.batches, given.held_back, example, layers, record, pager, ranks, journal)
 

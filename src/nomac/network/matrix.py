@@ -1,6 +1,7 @@
 """Any Linear, Conv1D or ConvNd seen as one matrix."""
 
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -214,6 +215,22 @@ class MatrixLayer(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_seen": []}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """The layout goes with the tensors, as another lattice's have the same shapes and another meaning."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        text = json.dumps(self.layout(), separators=(",", ":"))
+        destination[f"{prefix}layout"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (text := state_dict.pop(f"{prefix}layout", None)) is not None:  # 0.2.1 wrote none.
+            saved, own = json.loads(bytes(text.tolist())), self.layout()
+            if changed := {key: value for key, value in saved.items() if value != own.get(key)}:
+                raise NomacError(
+                    f"The tensors for layer {prefix[:-1]!r} were made for another layout, with {changed}. "
+                    "Use nomac.save and nomac.load, and do not edit nomac.json."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
