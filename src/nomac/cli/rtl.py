@@ -38,9 +38,7 @@ def rtl(
     hadamard: Annotated[bool, Option(help="Put the Hadamard stage before the buffer.")] = True,
     liberty: Annotated[
         list[Path] | None,
-        Option(
-            help="A cell library, for delay, area and energy. For one of several files, repeat this or name their folder."
-        ),
+        Option(help="A cell library, for delay, area and energy. Repeat it for several files, or name their folder."),
     ] = None,
     model: Annotated[Path | None, Option(help="A folder from quantize: take a layer's format and weights.")] = None,
     layer: Annotated[str | None, Option(help="That layer's name. By default the first.")] = None,
