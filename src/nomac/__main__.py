@@ -1,3 +1,3 @@
-from nomac.cli import main
+from nomac.cli import run
 
-main()
+run()
