@@ -1,4 +1,6 @@
 import copy
+from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 import tiny
@@ -37,11 +39,13 @@ def test_compiled_decoding_gives_the_same_scores_with_padding():
     options = {"min_new_tokens": 5, "max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     wanted = model.generate(**prompt, **options)
     nomac.compile_decoding(model)
+    model.generate(**prompt, **options)  # Compiling calls the operators too.
     with torch.profiler.profile() as profile:
         found = model.generate(**prompt, **options)
     torch.testing.assert_close(found.logits, wanted.logits, atol=2e-3, rtol=0)
     # Each of four steps has q with k and v, o, gate with up, down, and the head.
-    assert sum(event.name == "nomac::packed" for event in profile.events()) >= 4 * 5
+    calls = Counter(event.name for event in profile.events())
+    assert (calls["nomac::packed"], calls["nomac::layer"]) == (4 * 5, 0)
 
     silent = copy.deepcopy(model)
     silent.model.norm.weight.zero_()
@@ -60,9 +64,20 @@ class Readers(nn.Module):
         return a, b, before, self.d(y)
 
 
+@contextmanager
+def thread_count(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("threads", [1, 2])  # Several threads take a path of their own for a lone vector.
 @torch.inference_mode()
-def test_fused_layers_are_exact_and_follow_new_weights(dtype):
+def test_fused_layers_are_exact_and_follow_new_weights(dtype, threads):
     torch.manual_seed(0)
     model, other = (nomac.quantize(Readers()).to(dtype) for _ in range(2))
     calls = []
@@ -77,7 +92,10 @@ def test_fused_layers_are_exact_and_follow_new_weights(dtype):
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     for shape in ((1, 1), (2, 3), (5, 3)):
         x = torch.randn(*shape, 400).to(dtype)[..., ::2]
-        torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0)
+        with thread_count(threads):
+            found = compiled(x)
+        with thread_count(1):
+            torch.testing.assert_close(found, model(x), rtol=0, atol=0)
     model.load_state_dict(other.state_dict(), assign=True)
     torch.testing.assert_close(compiled(x), other(x), rtol=0, atol=0)
     assert set(calls) == {3}

@@ -5,7 +5,6 @@ torch's operations as in our kernels. Numba foresees that, and kills the child i
 before a fork, and each process starts its own when it next needs them.
 """
 
-import ctypes
 import os
 import sys
 
@@ -23,6 +22,8 @@ def _stop_threads() -> None:
     # torch brings its own copy of the runtime, and Numba's pool may use the system's.
     for name in ("torch._C", _NUMBA_POOL):
         if name in sys.modules:
+            import ctypes
+
             library = ctypes.CDLL(sys.modules[name].__file__)
             if hasattr(library, "omp_pause_resource_all"):
                 library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
@@ -31,5 +32,7 @@ def _stop_threads() -> None:
 def _tell_numba() -> None:
     """Launching no threads changes only which process the pool takes for its owner."""
     if _NUMBA_POOL in sys.modules:
+        import ctypes
+
         launch_threads = ctypes.CFUNCTYPE(None, ctypes.c_int)(sys.modules[_NUMBA_POOL].launch_threads)
         launch_threads(0)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nomac
+from nomac.network import attention, gram
 from nomac.network.attention import RoughAttention
 from nomac.network.batches import batches_of
 from nomac.network.matrix import Geometry, is_matrix
@@ -80,7 +82,17 @@ def test_running_statistics_equal_those_of_all_the_data():
     assert {row // 64 for row in rows} == set(range(8))
 
 
-def test_a_wide_gram_matrix_is_well_within_the_solvers_damping_despite_outliers():
+@pytest.fixture(params=["bytes", "floats"])
+def either_product(request, monkeypatch):
+    """Each way of summing a wide Gram matrix, whichever this processor would take."""
+    in_bytes, rounding = request.param == "bytes", Mock(wraps=gram._round)
+    monkeypatch.setattr(gram, "_BYTES", in_bytes)
+    monkeypatch.setattr(gram, "_round", rounding)
+    yield
+    assert rounding.called == in_bytes
+
+
+def test_a_wide_gram_matrix_is_well_within_the_solvers_damping_despite_outliers(either_product):
     data = tiny.vectors(600, 3, size=1500)
     data[0][7, ::50] *= 3000
     moments, whole = Moments(600, gram=True), torch.cat(data).double()
@@ -92,7 +104,7 @@ def test_a_wide_gram_matrix_is_well_within_the_solvers_damping_despite_outliers(
     assert ((moments.covariance - exact) / sizes / sizes[:, None]).abs().max() < 0.004
 
 
-def test_the_covariance_of_few_sparse_wide_vectors_is_never_indefinite():
+def test_the_covariance_of_few_sparse_wide_vectors_is_never_indefinite(either_product):
     torch.manual_seed(0)
     moments = Moments(1024, gram=True)
     for tokens in (40, 200, 300):
@@ -104,12 +116,16 @@ def test_the_covariance_of_few_sparse_wide_vectors_is_never_indefinite():
 
 
 @pytest.mark.parametrize("length", [129, 300])
-def test_rough_attention_is_torchs_within_bf16s_rounding(length):
+def test_rough_attention_is_torchs_within_bf16s_rounding(length, monkeypatch):
+    own = Mock(wraps=attention._attend)
+    monkeypatch.setattr(attention, "ROUGH", torch.bfloat16)
+    monkeypatch.setattr(attention, "_attend", own)
     torch.manual_seed(0)
     query, key, value = (torch.randn(2, heads, length, 16).bfloat16() for heads in (6, 2, 2))
     attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True, scale=0.3)
     with RoughAttention():
         found = attend(query, key, value)
+    own.assert_called_once()
     wanted = attend(query.float(), key.float(), value.float())
     assert (found - wanted).norm() < 0.01 * wanted.norm()
 

@@ -74,9 +74,10 @@ def test_models_run_in_forked_workers_and_in_two_threads_at_once():
 
 def test_they_do_under_numbas_workqueue_layer_too():
     code = """
-import multiprocessing, numba, test_threads
+import multiprocessing.resource_tracker, numba, test_threads
 from nomac.network.threads import threads
 threads()
+assert multiprocessing.resource_tracker._resource_tracker._pid is None
 multiprocessing.set_start_method("fork")
 test_threads.check_forks_and_threads()
 assert numba.threading_layer() == "workqueue"

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -97,7 +96,7 @@ def test_kernel_gives_the_same_on_any_number_of_threads_and_past_one_panel():
         torch.set_num_threads(threads)
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="forces x86 paths")
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="forces x86 paths")
 @pytest.mark.parametrize(("name", "features", "path"), [("haswell", "+avx2,+fma", "Avx2"), ("generic", "", "Portable")])
 def test_other_vector_paths_match_the_reference(name, features, path):
     code = (
@@ -109,7 +108,7 @@ def test_other_vector_paths_match_the_reference(name, features, path):
         "NUMBA_CPU_FEATURES": features,
         "HYPOTHESIS_PROFILE": "ci",
         "CI": "1",
-        "PYTHONPATH": str(Path(tiny.__file__).parent),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
 

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -28,17 +27,28 @@ def test_more_bits_give_less_error():
     assert error_of(act_bits=8) < error_of(act_bits=4) < error_of(act_bits=4, act_scale="static")
 
 
+def conditioned_by_definition(preconditioner, x):
+    """T (x - m) in float64, with none of the kernels."""
+    mean, gain = preconditioner.terms()
+    rows = nn.functional.pad((x.double() - mean) * gain, (0, preconditioner.width - len(gain)))
+    for _ in range(preconditioner.passes):
+        low, high = rows.chunk(2, dim=1)
+        rows = torch.stack([low + high, low - high], dim=2).flatten(1)
+    return rows
+
+
 @pytest.mark.parametrize("method", ["joint", "ref", "geo"])
 @pytest.mark.parametrize(("act_bits", "act_scale"), [(4, "token"), (6, "static"), (8, "token"), (16, "static")])
 def test_a_layer_computes_the_integer_reference_and_stands_for_its_effective_weights(method, act_bits, act_scale):
     x = tiny.vectors(100)
     layer = nomac.quantize(tiny.mlp(100, 7)[0], x, method=method, act_bits=act_bits, act_scale=act_scale)
-    integers, conditioned = layer.integers(x[0]), layer.preconditioner(x[0])
-    limit = np.abs(integers).max()
-    assert limit < 2 ** (act_bits - 1)
+    integers, conditioned = layer.integers(x[0]), conditioned_by_definition(layer.preconditioner, x[0])
+    limit = {4: 7, 6: 31, 8: 127, 16: 32639}[act_bits]
     step = layer.input_step if act_scale == "static" else conditioned.abs().amax(1, keepdim=True) * layer.clip / limit
+    # Each is the nearest integer, but for a tie that fp32 may break either way.
+    assert ((conditioned / step).clamp(-limit, limit) - torch.from_numpy(integers)).abs().max() <= 0.5 + 1e-6 * limit
     wanted = torch.from_numpy(reference.accumulate(integers, layer.matrix)) * step * layer.steps.float() + layer.bias
-    torch.testing.assert_close(layer(x[0]), wanted, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(layer(x[0]), wanted.float(), rtol=1e-4, atol=1e-4)
     if act_bits == 16:
         torch.testing.assert_close(layer(x[0]), nn.functional.linear(x[0], *layer.effective()), rtol=0.01, atol=0.01)
 

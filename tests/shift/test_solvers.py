@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import minimize_scalar
 
 from nomac.shift import orp
 from nomac.shift.budget import DECIBELS
@@ -68,11 +69,37 @@ def test_ref_solves_each_rows_ridge_regression():
     )
 
 
+def least_errors(weight, levels, bases):
+    """The least squared error of each micro-block of 32, at a step of 1, by trying every choice of the format."""
+    blocks, levels = weight.reshape(-1, 32), torch.tensor(levels, dtype=torch.float32)
+    if bases == 1:
+        return (blocks[..., None] - levels).square().amin(-1).sum(-1)
+    points = torch.tensor([(2 * p + e * q, 2 * q - e * p) for p in levels for q in levels for e in (1, -1)])
+    totals = []
+    for stride in range(16):
+        pairs = torch.stack([blocks[:, :16], blocks[:, 16 + (torch.arange(16) ^ stride)]], -1)
+        totals.append(torch.cdist(pairs, points).amin(-1).square().sum(-1))
+    return torch.stack(totals).amin(0)
+
+
+def best_decibels(weight, levels, bases):
+    """The most that the format allows with one step for all the weights."""
+
+    def error(step):
+        return step**2 * least_errors(weight / step, levels, bases).sum().item()
+
+    top = max(map(abs, levels)) * (3 if bases == 2 else 1)
+    least = minimize_scalar(error, bounds=(1 / top, 4.5 / top), options={"xatol": 0.05 / top}).fun
+    return 10 * np.log10(weight.square().sum().item() / least)
+
+
 @pytest.mark.parametrize(("lattice", "bases"), list(itertools.product(LATTICES, (1, 2))))
-def test_joint_reaches_the_figures_that_mixed_widths_plan_with(lattice, bases):
-    weight = gaussian(256, 512)
-    matrix = Solver(512).solve(weight, Format(lattice, bases))
-    assert decibels(weight, matrix) == pytest.approx(DECIBELS[lattice][bases - 1], abs=0.15)
+def test_joint_and_the_figures_that_mixed_widths_plan_with_are_near_the_formats_best(lattice, bases):
+    weight = gaussian(24, 512)
+    found = decibels(weight, Solver(512).solve(weight, Format(lattice, bases)))
+    best = best_decibels(weight, LATTICES[lattice], bases)
+    assert found == pytest.approx(best, abs=0.2)
+    assert DECIBELS[lattice][bases - 1] == pytest.approx(found, abs=0.15)
 
 
 @pytest.mark.parametrize("lattice", ["wide2", "pot3", "sum4"])

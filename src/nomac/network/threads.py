@@ -1,11 +1,16 @@
 """One thread count, torch's, for torch and for the Numba kernels."""
 
-import multiprocessing
 import os
 import threading
+from contextlib import nullcontext
 
 import numba
 import torch
+from numba.np.ufunc import parallel as numba_parallel
+
+# Numba would start its threads under a lock from `multiprocessing`, which it forgoes where processes are spawned.
+# Making that lock fixes the program's start method, and launches a process that warns of a leak if we are killed.
+numba_parallel._backend_init_process_lock = nullcontext()
 
 _local = threading.local()
 _workqueue = threading.RLock()
@@ -39,18 +44,10 @@ def threads() -> int:
     wanted = torch.get_num_threads()
     count = min(wanted, numba.config.NUMBA_NUM_THREADS)
     if getattr(_local, "count", None) != count:
-        _set_numba_threads(count)
+        numba.set_num_threads(count)
         _local.count = count
         _local.takes_turns = numba.threading_layer() == "workqueue"
         # Numba's first call resets the OpenMP thread count, which torch reads as its own.
         if torch.get_num_threads() != wanted:
             torch.set_num_threads(wanted)
     return count
-
-
-def _set_numba_threads(count: int) -> None:
-    """Numba's first call also fixes how processes are started, after which the program could no longer choose."""
-    undecided = multiprocessing.get_start_method(allow_none=True) is None
-    numba.set_num_threads(count)
-    if undecided:
-        multiprocessing.set_start_method(None, force=True)
