@@ -1,4 +1,4 @@
-import architectures
+import tiny_architectures
 import pytest
 
 UNLIKE = [
@@ -19,7 +19,7 @@ UNLIKE = [
 
 @pytest.mark.parametrize("model_type", UNLIKE)
 def test_an_architecture_equals_its_original_reloads_exports_and_generates(model_type, tmp_path):
-    original, batch = architectures.build(model_type)
-    share, done = architectures.check(original, batch, tmp_path)
+    original, batch = tiny_architectures.build(model_type)
+    share, done = tiny_architectures.check(original, batch, tmp_path)
     assert share > 0.9
     assert done == (["generates", "exports"] if original.can_generate() else ["exports"])

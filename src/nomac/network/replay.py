@@ -157,8 +157,8 @@ class Replay:
         with suppress(Exception):
             for _ in self._blocks:
                 self.advance()
-            found = tensors_in(self._run(0, whole=True))[0]
-            return torch.allclose(found, tensors_in(expected)[0], rtol=1e-4, atol=1e-6, equal_nan=True)
+            pairs = zip(tensors_in(self._run(0, whole=True)), tensors_in(expected), strict=True)
+            return all(torch.allclose(found, wanted, rtol=1e-4, atol=1e-6, equal_nan=True) for found, wanted in pairs)
         return False
 
     def _plan(self, calls: list[tuple[str, _Input | None]], layers: list[str]) -> list[list[list[str]]]:

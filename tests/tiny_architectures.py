@@ -1,6 +1,6 @@
 """Any architecture of transformers built tiny, with a batch for it, and the checks that each must pass.
 
-`tests/test_architectures.py` runs a dozen, and `benchmarks/architectures.py` all that can be built.
+`tests/models/test_architectures.py` runs a dozen, and `benchmarks/architectures.py` all that can be built.
 """
 
 import copy
@@ -42,6 +42,29 @@ SIZES = {
 }
 
 
+# Settings that some configurations leave empty, and what to fill in.
+BLANKS = {
+    "vocab_size": VOCABULARY,
+    "head_dim": 32,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "pad_token_id": 0,
+    "vocabulary_map": {"<image>": 3},
+}
+# What the patterns get wrong, by model type.
+CHANGES = {
+    "dbrx": {"attn_config": {"rope_theta": 10_000, "clip_qkv": 8, "kv_n_heads": 2}},
+    "codegen": {"rotary_dim": 8, "n_head": 4},
+    "gptj": {"rotary_dim": 8},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 4},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.5, "hidden_dim": 320},
+}
+
+
 def model_types():
     names = dict(modeling_auto.MODEL_MAPPING_NAMES)
     for head in reversed(HEADS):
@@ -54,10 +77,14 @@ def shrunk(settings, keep):
     small = {}
     for key, value in settings.items():
         limit = next((limit for pattern, limit in SIZES.items() if re.fullmatch(pattern, str(key))), None)
-        if isinstance(value, dict):
+        if key == "per_layer_config" and value and not re.fullmatch(keep, "num_hidden_layers"):
+            value = {1: shrunk(next(iter(value.values())), keep)}
+        elif isinstance(value, dict):
             value = shrunk(value, keep)
         elif re.fullmatch(keep, str(key)):
             pass
+        elif value is None and key in BLANKS:
+            value = BLANKS[key]
         elif type(value) is int and limit:
             value = min(value, limit)
         elif re.search(r"token_(id|index)$", str(key)) and value is not None:
@@ -112,6 +139,7 @@ def inputs_for(model):
         {"input_values": torch.randn(SAMPLES, setting("max_length", default=64), mels)},
         {"input_features": torch.randn(SAMPLES, mels, frames)},
         {"input_features": torch.randn(SAMPLES, 64, mels)},
+        {"input_features": torch.randn(SAMPLES, 64, mels), "attention_mask": torch.ones(SAMPLES, 64, dtype=torch.long)},
         text,
     ]
     if model.main_input_name == "input_ids":
@@ -133,9 +161,9 @@ def build(model_type):
         ".*(hidden_sizes|heads|image_size)",
     ):
         try:
-            config = kind.config_class.from_dict(shrunk(defaults, keep))
-            for key in ("decoder_start_token_id", "pad_token_id") if config.is_encoder_decoder else ():
-                setattr(config, key, getattr(config, key, None) or 0)
+            config = kind.config_class.from_dict(shrunk(defaults, keep) | CHANGES.get(model_type, {}))
+            if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+                config.decoder_start_token_id = 0
             with torch.device("meta"):
                 size = sum(parameter.numel() for parameter in kind(copy.deepcopy(config)).parameters())
             if size > MOST_PARAMETERS:
@@ -163,7 +191,7 @@ def outputs(model, batch):
 
 def generated(model, batch):
     """The logits of a few steps of decoding."""
-    prompt = {key: value[:1] for key, value in batch.items() if not key.startswith("decoder_")}
+    prompt = {key: value[:1].clone() for key, value in batch.items() if not key.startswith("decoder_")}
     torch.manual_seed(0)
     output = model.generate(
         **prompt, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True
