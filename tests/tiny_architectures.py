@@ -89,6 +89,8 @@ def shrunk(settings, keep):
             value = min(value, limit)
         elif re.search(r"token_(id|index)$", str(key)) and value is not None:
             value = [small_token(each) for each in value] if isinstance(value, list) else small_token(value)
+        elif key in ("num_heads", "num_attention_heads") and isinstance(value, list | tuple):
+            value = [2] * len(value)
         elif key == "depths" and value:
             value = [min(depth, 2) if isinstance(depth, int) else depth for depth in value]
         elif key in ("hidden_sizes", "conv_dim", "tdnn_dim") and value and min(value) % 4 == 0:
@@ -172,14 +174,35 @@ def build(model_type):
             model = kind(config).eval()
             for batch in inputs_for(model):
                 try:
-                    if all(tensor.isfinite().all() for tensor in outputs(copy.deepcopy(model), batch)[:1]):
-                        return model, batch
+                    awake = awakened(copy.deepcopy(model), batch)
+                    first = outputs(copy.deepcopy(awake), batch)[0]
+                    if first.isfinite().all() and first.std() > 1e-12:
+                        return awake, batch
                 except Exception as caught:
                     error = error or caught
             raise error or ValueError("it takes no text, image or sound alone")
         except Exception as caught:
             error = error or caught
     raise error
+
+
+@torch.no_grad()
+def awakened(model, batch):
+    """New weights are often zero, or shrink the signal to nothing, and would hide any error of the layers before."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and "bias" not in name and parameter.numel() and parameter.abs().max() < 1e-3:
+            parameter.normal_(0, 0.1)
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.reset_parameters()
+        norm.train().momentum = 1
+    if norms:
+        outputs(model, batch)
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.running_var += norm.running_var.mean()  # Two samples give some channels next to no variance.
+        norm.eval().momentum = momentum
+    return model
 
 
 @torch.no_grad()
@@ -234,6 +257,7 @@ def check(original, batch, folder):
         done.append("generates")
 
     shift = nomac.quantize(original, [batch])
+    assert distance(outputs(shift, batch), wanted) > 0, "its converted layers have no effect"
     for name, converted in (("analog", model), ("shift", shift)):
         nomac.save(converted, folder / name)
         assert distance(outputs(nomac.load(folder / name), batch), outputs(converted, batch)) == 0, (
