@@ -28,7 +28,9 @@ class NamedIndex:
 
 def is_classifier(model: Any) -> bool:
     """Whether the model gives one of several classes to a whole text or image."""
-    return _has_head(model, "ForSequenceClassification", "ForImageClassification") and model.config.num_labels > 1
+    if not _has_head(model, "ForSequenceClassification", "ForImageClassification"):
+        return False
+    return model.config.num_labels > 1 and model.config.problem_type in (None, "single_label_classification")
 
 
 def is_tagger(model: Any) -> bool:

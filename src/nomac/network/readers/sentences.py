@@ -19,7 +19,7 @@ _BATCH_ROWS, _BATCH_TOKENS, _SPARE_ROWS = 32, 4096, 32
 # Only so many characters for each token that will be kept are tokenized, as a long text takes much memory.
 _CHARACTERS_A_TOKEN = 64
 # These pool, convolve or take the last position without regard to the mask, so padding changes their outputs.
-_MIX_IN_PADDING = ("convbert", "nystromformer", "xlnet", "yoso")
+_MIX_IN_PADDING = ("canine", "convbert", "funnel", "mobilebert", "nystromformer", "xlnet", "yoso")
 
 # The model's arguments for one row: a list of numbers under each keyword, and perhaps a class.
 type Encoded = dict[str, Any]

@@ -63,9 +63,20 @@ def read_records(path: Path, columns: Columns) -> Records:
         return _json(path, columns)
     if suffix in _PARQUET:
         return _parquet(path, columns)
-    if suffix in _SPREADSHEETS:
-        return _spreadsheet(path, columns)
-    return _delimited(path, columns)
+    records = _spreadsheet(path, columns) if suffix in _SPREADSHEETS else _delimited(path, columns)
+    return _refusing_totals(path, records)
+
+
+def _refusing_totals(path: Path, records: Records) -> Records:
+    """A last row that has "Total" and some sums would otherwise pass for data."""
+    last: tuple[int, dict[str, Any]] = (0, {})
+    for number, record in records:
+        if any(record.values()):
+            last = number, record
+        yield number, record
+    cells = [name for name in map(_name, last[1].values()) if name]
+    if len(cells) > 1 and cells[0] in ("total", "totals", "grand total"):
+        raise NomacError(f"{place(path, last[0])} is a row of totals. Remove it.")
 
 
 def _name(key: Any) -> str:

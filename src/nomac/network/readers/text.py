@@ -126,5 +126,10 @@ def ends(text: str, reach: int) -> str:
 
 
 def tidy(text: str) -> str:
-    """Join accents to their letters, and replace half of an emoji, which JSON can hold and no tokenizer takes."""
-    return text if text.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
+    """One spelling for texts that look alike: accents joined to their letters, and no-break spaces made plain.
+
+    Half of an emoji, which JSON can hold and no tokenizer takes, becomes the replacement character.
+    """
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text)).replace("\N{NO-BREAK SPACE}", " ")

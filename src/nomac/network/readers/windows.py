@@ -118,7 +118,8 @@ def _table_texts(files: list[Path], tokenizer: Any, most_pieces: int | None) -> 
 
 def _pieces(texts: Iterable[str]) -> Iterator[str]:
     """The same characters, in pieces of one size."""
-    held, room = [], _PIECE
+    held: list[str] = []
+    room = _PIECE
     for text in texts:
         position = 0
         while len(text) - position >= room:
