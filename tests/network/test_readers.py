@@ -324,6 +324,7 @@ def test_conversations_go_through_the_chat_template(record, llama, tmp_path):
         {"instruction": "the", "input": "film", "output": "is good"},
         {"instruction": "the film", "input": "", "output": "is good"},
         {"source": "the film", "target": "is good"},
+        {"prompt": "the film", "response": "is good", "tokens": 4, "conversation": "c7"},
     ],
 )
 def test_replies_are_kept(record, bert, llama, tmp_path):
@@ -389,6 +390,7 @@ def test_each_word_is_scored_at_its_first_token(bert, tmp_path):
     features = {"ner_tags": {"_type": "List", "feature": {"_type": "ClassLabel", "names": ["B-X", "O"]}}}
     paths = [
         write(tmp_path, "a.jsonl", lines(records)),
+        write(tmp_path, "b.jsonl", lines(record | {"text": "not split alike"} for record in records)),
         write(tmp_path, "a.tsv", "text\tlabels\nthe film. is\tO B-X O\ngood\tB-X"),
         write(tmp_path, "b.tsv", f"tokens\ttags\n{words[0]}\t[0, 1, 0]\n{words[1]}\t[1]"),
         parquet(tmp_path / "a.parquet", {"tokens": words, "ner_tags": [[1, 0, 1], [0]]}, features),

@@ -22,6 +22,7 @@ class _Layout:
 
     texts: tuple[str, ...]
     reply: str | None = None
+    only_chats: bool = False  # whether a cell counts only if it lists messages
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -29,6 +30,7 @@ class _Layout:
 
 
 _REPLIES = ("completion", "response", "output", "answer", "chosen")
+_CHATS = ("messages", "conversations", "conversation")
 _WORDS = ("tokens", "words")
 # A record is read by the first layout for which it has all the cells.
 _LAYOUTS = (
@@ -38,7 +40,7 @@ _LAYOUTS = (
     _Layout(("question", "sentence")),
     _Layout(("text", "text_pair")),
     *(_Layout((name,)) for name in ("text", "sentence", "content", "review")),
-    *(_Layout((name,)) for name in ("messages", "conversations", "conversation", *_WORDS)),
+    *(_Layout((name,), only_chats=True) for name in _CHATS),
     *(_Layout(("prompt",), reply) for reply in _REPLIES),
     _Layout(("prompt",)),
     *(_Layout(("instruction", more), reply) for more in ("input", "context") for reply in _REPLIES),
@@ -48,6 +50,8 @@ _LAYOUTS = (
     *(_Layout((name,), reply) for name in ("instruction", "question", "input") for reply in _REPLIES),
     _Layout(("source",), "target"),
     _Layout(("document",), "summary"),
+    # These come last, as beside another text they often hold a count or an id.
+    *(_Layout((name,)) for name in (*_CHATS, *_WORDS)),
 )
 _LABELS = ("label", "labels", "class", "target", "sentiment", "ner_tags", "pos_tags", "upos")
 # Beside a text, `tags` are more often its topics than a label for each word.
@@ -132,16 +136,25 @@ def _may_be_text(key: str, cell: Any) -> bool:
 
 def _row(record: dict[str, Any], layout: _Layout, reach: int) -> Row | None:
     cells = [_content(name, record[name], reach) for name in layout.names]
-    if not all(cells):
+    if not all(cells) or (layout.only_chats and not is_chat(cells[0])):
         return None
     label = _label(record, layout)
     if all(isinstance(cell, str) for cell in cells):
-        return Row(tuple(cells[:-1]), cells[-1], label=label) if layout.reply else Row(tuple(cells), label=label)
+        if layout.reply:
+            return Row(tuple(cells[:-1]), cells[-1], label=label)
+        words = _listed_words(record, reach) if isinstance(label, list) else None
+        return Row(tuple(cells), words=words, label=label)
     if len(cells) == 1 and not is_chat(cells[0]):
         return Row((" ".join(cells[0]),), words=cells[0], label=label)
     if not all(isinstance(cell, str) or is_chat(cell) for cell in cells):
         raise NomacError(f"has a list under one of {list(layout.names)}, where a text belongs.")
     return Row(chat=_conversation(record, layout, cells), label=label)
+
+
+def _listed_words(record: dict[str, Any], reach: int) -> list[str] | None:
+    """The words that the labels go with, where a record has them beside its text."""
+    cells = (_content(name, record.get(name), reach) for name in _WORDS)
+    return next((cell for cell in cells if isinstance(cell, list) and not is_chat(cell)), None)
 
 
 def _conversation(record: dict[str, Any], layout: _Layout, cells: list[Any]) -> Chat:
@@ -177,7 +190,7 @@ def _content(name: str, cell: Any, reach: int) -> Any:
 
 
 def _label(record: dict[str, Any], layout: _Layout) -> Any:
-    for name in _WORD_LABELS if layout.texts[0] in _WORDS else _LABELS:
+    for name in _LABELS if record.keys().isdisjoint(_WORDS) else _WORD_LABELS:
         if name in record and name != layout.reply:
             cell = record[name]
             if isinstance(cell, str):
