@@ -35,6 +35,8 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Compiling for the CPU would warn that there is no GPU, on a machine that has CUDA's compiler.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    # Where the home is read-only, matplotlib would warn that its cache is temporary.
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
     # Huge pages for large tensors: calibration otherwise spends much of its time in page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Importing torch and transformers makes millions of objects, on which the collector would spend a second.
