@@ -104,6 +104,7 @@ def fix_weight(layer: Any) -> None:
     torch's own `remove_parametrizations` changes the layer's class, which the copy shares with the original.
     """
     tensors = {"weight": layer.weight, "bias": layer.bias}
+    layer.source_kind = type(layer).__name__  # Other tools go by the class that the user's layer has.
     layer.__class__ = parametrize.type_before_parametrizations(layer)
     for key, hook in list(layer._forward_pre_hooks.items()):
         if isinstance(hook, WEIGHT_HOOKS):

@@ -28,6 +28,9 @@ def save_config(model: Any, folder: Path) -> None:
         entries["attn_implementation"] = "eager"
     elif eager:
         entries["attn_implementation"] = {key: "eager" if key in eager else None for key in parts}
+    # BigBird swaps its attention modules when it meets a short text, and does not tell its config.
+    if switched := next((module for module in model.modules() if hasattr(module, "set_attention_type")), None):
+        entries["attention_type"] = switched.attention_type
     file.write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     if model.can_generate():
         # save_pretrained refuses settings that many published models have, such as a temperature with no sampling.

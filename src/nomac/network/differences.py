@@ -14,13 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from nomac.network.identity import changed_entry
+from nomac.network.batches import tensors_in
+from nomac.network.identity import changed_entry, entries_of
 from nomac.network.matrix import MatrixLayer, geometry_of, is_matrix
 from nomac.network.portraits import HOOK_TABLES, Painter, attributes_of, is_config
 
 # Their hooks and patches record outputs, move tensors or compile, and leave the result as it is.
 _HARMLESS_CODE = ("transformers.", "accelerate.", "nomac.decoding")
 _WEIGHT_CODE = "torch.nn.utils."  # Its hooks prune or normalise a weight.
+# Entries of a config that may lag behind the modules and tensors, which are compared themselves.
+_SHOWN_BY_MODULES = {"tie_word_embeddings", "vocab_size"}
 _EXACT_ATTENTION = ("sdpa", "nomac_sdpa", "flash_attention", "flex_attention", "paged|")
 
 
@@ -81,7 +84,7 @@ class _Comparison:
             yield Difference(name, "code", "its modules in another order")
 
     def _hooks(self, name: str, own: nn.Module, built: nn.Module) -> Iterator[Difference]:
-        own_hooks, built_hooks = _hooks_of(own), _hooks_of(built)
+        own_hooks, built_hooks = hooks_of(own), hooks_of(built)
         if self._own.portrait(own_hooks) != self._built.portrait(built_hooks):
             if all(_home(hook).startswith(_WEIGHT_CODE) for hook in own_hooks + built_hooks):
                 yield Difference(name, "weight", "a pruned or normalised weight")
@@ -105,7 +108,7 @@ class _Comparison:
             elif self._own.portrait(value) != self._built.portrait(other):
                 if callable(value):
                     yield Difference(name, "code", f"its own {key}")
-                elif not caching:
+                elif not caching or isinstance(value, float):
                     yield Difference(name, "attribute", key)
 
         for key, value in own._parameters.items():
@@ -118,9 +121,9 @@ class _Comparison:
         self._configs.add((id(own), id(built)))
         if _attention(own) != _attention(built):
             yield Difference(name, "code", f"the attention function {own._attn_implementation!r}")
-        own_entries, built_entries = own.to_dict(), built.to_dict()
-        # Parts of a model have copies of its config. Those miss later entries, and the size of a resized embedding.
-        keys = (own_entries.keys() & built_entries.keys()) - {"vocab_size", "tie_word_embeddings"}
+        own_entries, built_entries = entries_of(own), entries_of(built)
+        # Parts of a model have copies of its config, which miss the entries that were added later.
+        keys = (own_entries.keys() & built_entries.keys()) - _SHOWN_BY_MODULES
         if entry := changed_entry({key: own_entries[key] for key in keys}, {key: built_entries[key] for key in keys}):
             yield Difference(name, "code", f"another {entry} in its config")
 
@@ -147,7 +150,8 @@ def _home(function: Any) -> str:
     return type(function).__module__
 
 
-def _hooks_of(module: nn.Module) -> list[Any]:
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those of a module's hooks that may change its output."""
     hooks = [hook for table in HOOK_TABLES for hook in getattr(module, table).values()]
     if isinstance(module, MatrixLayer) and not _is_usual_method(module, "forward", module.forward):
         hooks.append(module.forward)  # A converted layer's other attributes are nomac's own.
@@ -165,13 +169,12 @@ def _is_usual_method(module: nn.Module, key: str, value: Any) -> bool:
 
 
 def _has_filled_a_cache(own: nn.Module, built: nn.Module) -> bool:
-    """Whether running has given a module a table, or a larger one. Its attributes then describe that table."""
+    """Whether running has given a module a table, or a larger one. Its attributes then hold that table's size."""
     unsaved = {key: own._buffers.get(key) for key in own._non_persistent_buffers_set}
     for key, value in (attributes_of(own) | unsaved).items():
-        if isinstance(value, Tensor) and hasattr(built, key):
-            other = getattr(built, key)
-            if other is None or (isinstance(other, Tensor) and other.shape != value.shape):
-                return True
+        shapes = [tensor.shape for tensor in tensors_in(value)]
+        if shapes and hasattr(built, key) and shapes != [tensor.shape for tensor in tensors_in(getattr(built, key))]:
+            return True
     return False
 
 

@@ -1,6 +1,7 @@
 """Telling whether a float model is the one that was converted."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ _CHUNK = 2**22  # values that are hashed at once
 _INCIDENTAL = {
     "_name_or_path",
     "architectures",
+    "attention_type",  # BigBird changes it to suit its input.
     "bos_token_id",
     "dtype",
     "eos_token_id",
@@ -71,7 +73,12 @@ def changed_setting(model: Any, other: Any) -> str | None:
     """An entry in which two Hugging Face models' configs differ, and which may change what they compute."""
     if not (is_pretrained(model) and is_pretrained(other)):
         return None
-    return changed_entry(model.config.to_dict(), other.config.to_dict())
+    return changed_entry(entries_of(model.config), entries_of(other.config))
+
+
+def entries_of(config: Any) -> dict[str, Any]:
+    """A config as it would be read back from a file, with lists for tuples and text for keys."""
+    return json.loads(config.to_json_string(use_diff=False))
 
 
 def tensor_digest(tensor: Tensor, dtype: torch.dtype | None = None) -> bytes:
@@ -113,6 +120,10 @@ def changed_entry(first: dict[str, Any], second: dict[str, Any]) -> str | None:
         if isinstance(one, dict) and isinstance(other, dict):
             if inner := changed_entry(one, other):
                 return f"{key}.{inner}"
+        elif isinstance(one, list) and isinstance(other, list) and one and other:
+            # LeViT's constructor appends to a list of its config, each time that it runs.
+            if one[: len(other)] != other[: len(one)]:
+                return str(key)
         elif one != other:
             return str(key)
     return None

@@ -135,7 +135,7 @@ class MatrixLayer(nn.Module):
         for key, value in vars(source).items():
             if not key.startswith("_") and isinstance(value, _SETTINGS) and not hasattr(type(self), key):
                 setattr(self, key, value)
-        self.geometry, self.source_kind = geometry_of(source), type(source).__name__
+        self.geometry, self.source_kind = geometry_of(source), getattr(source, "source_kind", type(source).__name__)
         weight = source.weight
         assert isinstance(weight, Tensor)
         self.weight = WeightView.whole(Unreadable(), weight.shape, weight.dtype, torch.device("cpu"))

@@ -1,6 +1,7 @@
 """Ranges under the state-dict keys of aihwkit and aihwkit-lightning."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -10,6 +11,7 @@ from nomac.analog.convert import hardware_of
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError
 from nomac.files import new_file
+from nomac.network.differences import hooks_of
 from nomac.network.matrix import converted_layers
 from nomac.record import record_of
 
@@ -19,9 +21,10 @@ _OPENING = rb'.{8}\{"__metadata__":\{"(max_input_size|max_output_size|exclude_mo
 
 def export_ranges(model: nn.Module, path: Path, lightning: bool) -> None:
     tool, layers = "aihwkit-lightning" if lightning else "aihwkit", converted_layers(model)
+    places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     ranges: dict[str, Tensor] = {}
     for name, layer in layers.items():
-        if reason := _obstacle(layer, lightning):
+        if reason := _obstacle(layer, lightning) or _obstacle_in_model(model, name, places[layer]):
             raise NomacError(f"{tool} cannot reproduce layer {name!r}: {reason}.")
         prefix, values = f"{name}." if name else "", layer.ranges()
         if lightning:
@@ -49,11 +52,39 @@ def _obstacle(layer: AnalogLayer, lightning: bool) -> str | None:
         return "its ADC or conductance ranges were adjusted, and the tool loads only DAC ranges"
     if layer.geometry.groups > 1:
         return "the tool has no grouped convolutions. Exclude the layer"
-    if layer.source_kind not in ("Linear", "Conv1d", "Conv2d", *(() if lightning else ("Conv3d",))):
+    if layer.source_kind not in ("Linear", "Conv1d", "Conv2d", "Conv3d"):
         return f"the tool leaves {layer.source_kind} layers in float"
+    if reason := _obstacle_in_window(layer, lightning):
+        return f"{reason}. Exclude the layer"
     if lightning and (layer.input_range != layer.input_range[:, :1]).any():
         return (
             "tiles side by side have different ranges, and the tool has one for them all. "
             f"Calibrate on hardware whose tile.columns is at least {layer.geometry.outputs}"
         )
+    return None
+
+
+def _obstacle_in_window(layer: AnalogLayer, lightning: bool) -> str | None:
+    if (window := layer.geometry.window) is None:
+        return None
+    if window.mode != "constant":
+        return f"the tool pads only with zeros, not by {window.mode}"
+    if isinstance(layer.padding, str):
+        return f"the tool takes padding as numbers, not as {layer.padding!r}"
+    if len(window.size) != 2 and max(window.dilation) > 1:
+        return f"the tool has no dilated {layer.source_kind}"
+    if len(window.size) != 2 and not lightning and len(layer.tiles) > 1:
+        return f"the tool runs a {layer.source_kind} only on a single tile, and this takes {len(layer.tiles)}"
+    return None
+
+
+def _obstacle_in_model(model: nn.Module, name: str, places: int) -> str | None:
+    """What goes wrong as the tool puts a new module in each place of a layer."""
+    layer = model.get_submodule(name)
+    if name.rpartition(".")[0] in record_of(model).splits:
+        return "the float model holds it as a bare parameter, which the tool leaves in float"
+    if places > 1:
+        return "the model holds it in several places, and the tool does not keep it one layer. Exclude the layer"
+    if hooks_of(layer):
+        return "the tool drops its hooks. Exclude the layer"
     return None
