@@ -22,7 +22,7 @@ def save_config(model: Any, folder: Path) -> None:
     # The configs of a model's parts remember the folder that they were loaded from.
     entries = json.loads(file.read_bytes(), object_hook=lambda part: {k: part[k] for k in part if k != "_name_or_path"})
     # transformers leaves this out, though only eager attention has all that some models do, such as capping scores.
-    parts = {"": config} | {key: part for key in config.sub_configs if is_config(part := getattr(config, key, None))}
+    parts = {"": config} | {key: getattr(config, key) for key in config.sub_configs if is_config(vars(config).get(key))}
     eager = [key for key, part in parts.items() if part._attn_implementation == "eager"]
     if len(eager) == len(parts):
         entries["attn_implementation"] = "eager"

@@ -59,7 +59,7 @@ def origin_of(model: nn.Module) -> Origin:
     """The digest of a model's state dict, with the types that its tensors have now."""
     tensors = _state(model)
     types = {name: _precision(tensor) for name, tensor in tensors.items() if tensor.is_floating_point()}
-    usual = Counter(types.values()).most_common(1)[0][0] if types else "float32"
+    usual: Any = Counter(types.values()).most_common(1)[0][0] if types else "float32"
     others = {name: dtype for name, dtype in types.items() if dtype != usual}
     return Origin(digest=_state_digest(tensors, usual, others), dtype=usual, other_dtypes=others)
 
