@@ -15,7 +15,7 @@ def number(name: str, value: float, digits: int = 2) -> str:
     if name.endswith("_gap"):
         return f"{100 * value:+.{digits}f}"
     if name.endswith("_ratio"):
-        return f"{value:.3f}" if value < 1000 else f"{value:.4g}"
+        return f"{value:.3f}" if value < 10 else f"{value:.4g}"
     if is_share(name):
         return f"{value:.{digits}%}"
     if name.endswith("perplexity") and value < 1e6:

@@ -121,7 +121,7 @@ class Scorer:
             values, counted = grade(scores, batch, meaning)
             if meaning.kind not in self.findings.kinds:
                 self.findings.kinds.append(meaning.kind)
-        return _by_sample(_owners(counted.shape, batch, counted.flatten()), len(batch), values[counted])
+        return _Samples(batch, counted.shape, counted).sums(values[counted])
 
     def _against_reference(self, scores: Tensor, wanted: Tensor, batch: Batch, meaning: Meaning) -> dict[str, Sums]:
         if scores.shape != wanted.shape:
@@ -135,17 +135,17 @@ class Scorer:
         own, exact = (each.movedim(meaning.axis, -1).flatten(0, -2) for each in (scores, wanted))
         if real is not None:
             own, exact = own[real], exact[real]
-        owners, classes = _owners(shape, batch, real), meaning.kind == "classes"
+        samples, classes = _Samples(batch, shape, real), meaning.kind == "classes"
 
         error, size, divergence = position_errors(own, exact, classes)
-        found = {"l2": _by_sample(owners, len(batch), error, size)}
+        found = {"l2": samples.sums(error, size)}
         if not classes:
-            self._drop("", "kl", "agreement")
+            self._drop("", "kl", "agreement")  # Nobody expects them of this output, so it takes no note.
             return found
         if are_probabilities(exact):
             _, _, divergence = position_errors(_as_logits(own), _as_logits(exact), logits=True)
-        found["kl"] = _by_sample(owners, len(batch), divergence)
-        found["agreement"] = _by_sample(owners, len(batch), _choices(own) == _choices(exact))
+        found["kl"] = samples.sums(divergence)
+        found["agreement"] = samples.sums(_choices(own) == _choices(exact))
         return found
 
     def _drop(self, reason: str, *names: str) -> None:
@@ -199,19 +199,24 @@ def _check_finite(scores: Tensor, batch: Batch, meaning: Meaning, whose: str) ->
         )
 
 
-def _owners(shape: torch.Size, batch: Batch, chosen: Tensor | None) -> Tensor:
-    """The sample that each chosen position belongs to. If the first axis does not count samples, the batch is one."""
-    if shape[0] == len(batch):
-        owners = torch.arange(len(batch), device="cpu").repeat_interleave(shape[1:].numel())
-    else:
-        owners = torch.zeros(shape.numel(), dtype=torch.long, device="cpu")
-    return owners if chosen is None else owners[chosen.cpu()]
+class _Samples:
+    """Adds up the chosen positions of an output, sample by sample.
 
+    If the output's first axis does not count the samples, the whole batch is taken as its first sample.
+    """
 
-def _by_sample(owners: Tensor, samples: int, totals: Tensor, counts: Tensor | None = None) -> Sums:
-    """Add up the positions of each sample. Without `counts`, each position counts once."""
-    weights = [None if each is None else each.cpu().double().numpy() for each in (totals, counts)]
-    return np.stack([np.bincount(owners.numpy(), each, samples) for each in weights], 1)
+    def __init__(self, batch: Batch, shape: torch.Size, chosen: Tensor | None) -> None:
+        self._count = len(batch)
+        if shape[0] == self._count:
+            owners = np.arange(self._count).repeat(shape[1:].numel())
+        else:
+            owners = np.zeros(shape.numel(), int)
+        self._owners = owners if chosen is None else owners[chosen.flatten().cpu().numpy()]
+
+    def sums(self, totals: Tensor, counts: Tensor | None = None) -> Sums:
+        """Without `counts`, each position counts once."""
+        weights = [None if each is None else each.cpu().numpy() for each in (totals, counts)]
+        return np.stack([np.bincount(self._owners, each, self._count) for each in weights], 1)
 
 
 def _as_logits(probabilities: Tensor) -> Tensor:
