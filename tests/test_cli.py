@@ -278,3 +278,14 @@ def test_temperature_zero_takes_the_likeliest_token_whatever_the_config(run, fol
     nomac.save(model, "out")
     with pytest.raises(SystemExit, match="has NaN"):
         run("generate", "out", "the film")
+
+
+def test_a_report_without_data_shows_the_held_back_figure_if_there_is_one(run, tmp_path):
+    model = nomac.calibrate(tiny.mlp(), tiny.vectors(), method="absmax")
+    nomac.save(model, "with")
+    fit, held_back = model.nomac.totals.pop("fit"), model.nomac.totals.pop("held_back")
+    nomac.save(model, "without")
+    assert run("report", "with", "without", "--json")["quality"] == {"with": fit, "without": {}}
+    first, _, second = (tmp_path / "report.html").read_text(encoding="utf-8").partition('id="entry2"')
+    assert f"Measured on {held_back} calibration samples that the fit never saw" in first
+    assert "Quality was not measured" in second

@@ -119,7 +119,7 @@ class Head:
         if self._last is None:
             return False
         (last, first_values), tensor = self._last, main_output(output)
-        same_memory = tensor.untyped_storage().data_ptr() == last.untyped_storage().data_ptr()
+        same_memory = tensor.untyped_storage() is last.untyped_storage()
         same_features = last.shape[-1] == 1 or tensor.shape[-1:] == last.shape[-1:]
         # An activation that works in place leaves its result in the same memory.
         return same_memory and same_features and last.flatten()[: len(first_values)].equal(first_values)

@@ -36,7 +36,7 @@ class Entry:
     record: Record
     hardware: Hardware | None
     bytes: int  # of all its tensors on disk
-    measured_on: str = "calibration data that was held back from the fit"
+    measured_on: str
     measurement: evaluation.Measurement | None = None
     inputs: str = ""  # a digest of the batches that it was measured on
     trouble: str | None = None  # why it could not be measured
@@ -61,10 +61,8 @@ def measure(
     entries = []
     for index, (folder, name, manifest) in enumerate(zip(folders, folder_names(folders), manifests, strict=True)):
         size = sum((folder / Path(file).name).stat().st_size for file in manifest.tensors)
-        entry = Entry(folder, name, manifest.record, manifest.hardware, size)
+        entry = Entry(folder, name, manifest.record, manifest.hardware, size, _fit_measured_on(manifest.record))
         entries.append(entry)
-        if manifest.record.origin is None:
-            entry.measured_on = "some of the calibration data"  # A conversion with no digest held none back.
         reference = references[index % len(references)] if references else None
         if data or (manifest.record.totals["causal"] and manifest.architecture):
             try:
@@ -76,6 +74,12 @@ def measure(
     for entry in entries[1:]:
         entry.against_first = _paired(entry, entries[0])
     return entries
+
+
+def _fit_measured_on(record: Record) -> str:
+    if held_back := record.totals.get("held_back"):
+        return f"{held_back} calibration samples that the fit never saw"
+    return "some of the data that it was fitted on"  # Checkpoints of 0.2.1 held none back.
 
 
 def _measure(
