@@ -42,7 +42,7 @@ def callback(signature: str) -> Callable[[Callable], Any]:
     """`numba.cfunc`, cached."""
 
     def decorate(function: Callable) -> Any:
-        compiled = CFunc(function, normalize_signature(signature), locals={}, options={})
+        compiled: Any = CFunc(function, normalize_signature(signature), locals={}, options={})
         compiled._cache = _Cache(function)
         compiled.compile()
         return compiled
