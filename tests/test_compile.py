@@ -104,3 +104,18 @@ def test_fused_layers_are_exact_and_follow_new_weights(dtype, threads):
 def test_a_model_that_does_not_decode_is_refused():
     with pytest.raises(nomac.NomacError, match="BertForSequenceClassification"):
         nomac.compile_decoding(tiny.build("bert"))
+
+
+@torch.no_grad()
+def test_the_two_targets_never_share_a_cached_graph():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append([node.args[2] for node in graph.graph.nodes if node.target is torch.ops.nomac.layer])
+        return graph
+
+    for model in (nomac.quantize(tiny.mlp()), nomac.calibrate(tiny.mlp(), tiny.vectors(), method="ema")):
+        torch.compiler.reset()
+        torch.compile(model, backend=backend, fullgraph=True)(tiny.vectors()[0])
+    assert len(graphs[0]) == 3
+    assert set(graphs[0]).isdisjoint(graphs[1])

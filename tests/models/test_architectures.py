@@ -1,5 +1,5 @@
-import tiny_architectures
 import pytest
+import tiny_architectures
 
 UNLIKE = [
     "falcon",  # a subclass of Linear

@@ -1,6 +1,7 @@
 """Real processes under torchrun, on gloo."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +44,7 @@ def torchrun(*arguments):
 
 
 def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", tiny.__file__.removesuffix("tiny.py"))
+    monkeypatch.setenv("PYTHONPATH", tiny.__file__.removesuffix("tiny.py"), prepend=os.pathsep)
     run = torchrun(__file__, tmp_path)
     assert run.returncode == 0, run.stderr
     first, second = (json.loads((tmp_path / str(rank)).read_text()) for rank in range(2))

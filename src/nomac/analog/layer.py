@@ -70,6 +70,7 @@ class AnalogLayer(MatrixLayer):
 
     def effective(self) -> tuple[Tensor, Tensor]:
         """With the devices' errors at this seed and age, but without converters or the noise of a read."""
+        self.follow_changes()
         weight = torch.empty(self.geometry.outputs, self.tiles[-1].inputs.stop)
         for tile in self.tiles:
             weight[tile.outputs, tile.inputs] = self._bank().effective(tile)
@@ -98,12 +99,12 @@ class AnalogLayer(MatrixLayer):
         self._offsets: dict[torch.device, Tensor] = {}
 
     def forget(self) -> None:
-        self.reprogram()
+        if not self.searching:  # A search moves the columns' tops, and says when to program them.
+            self.reprogram()
 
     def watched(self) -> list[tuple[nn.Module, str]]:
-        """The ranges are read anew for each call. A search moves the tops, and says when to program them."""
-        unwatched = {"input_range", "adc_range", "column_top"} if self.searching else {"input_range", "adc_range"}
-        return [(module, name) for module, name in super().watched() if name not in unwatched]
+        """The ranges are read anew for each call."""
+        return [(module, name) for module, name in super().watched() if name not in ("input_range", "adc_range")]
 
     def working_bytes(self) -> int:
         return 4 * self.matrix.numel()

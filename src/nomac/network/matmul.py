@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # torch sends fp32 to MKL, which on AMD processors has under half the speed of oneDNN.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
 # Below this many multiply-adds, setting oneDNN up costs more than it saves.
 _WORTH_ONEDNN = 1 << 22
 
 # For terms that need only two or three digits. Emulated bf16 is slower than fp32.
-ROUGH = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+ROUGH = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:

@@ -139,8 +139,8 @@ class MatrixLayer(nn.Module):
         weight = source.weight
         assert isinstance(weight, Tensor)
         self.weight = WeightView.whole(Unreadable(), weight.shape, weight.dtype, torch.device("cpu"))
-        self._seen: list[tuple[dict[str, Any], str, Tensor | None, tuple[int, int] | None]] = []
-        self._handle, self._description = _register(self), repr(self.geometry)
+        self._seen: list[tuple[nn.Module, str, Any, Any]] = []  # each watched buffer, with its address and version
+        self._handle, self._description = _register(self), f"{type(self).__name__} {self.geometry}"
 
     def multiply(self, vectors: Tensor) -> Tensor:
         """[groups, tokens, width] to [tokens, outputs], bias included, in contiguous fp32."""
@@ -169,20 +169,18 @@ class MatrixLayer(nn.Module):
         """The buffers that `forget` must follow, each as its module and its name."""
         return [(module, name) for module in self.modules() for name in module._buffers]
 
-    def has_changed(self) -> bool:
-        """Whether a watched buffer was replaced or written to since the last time this was asked."""
-        for buffers, name, tensor, stamp in self._seen:
-            if buffers[name] is not tensor or (stamp and stamp != (tensor.data_ptr(), tensor._version)):  # type: ignore[union-attr]
+    def follow_changes(self) -> None:
+        """Call `forget` if a watched buffer was replaced or written to since the last time."""
+        for module, name, tensor, stamp in self._seen:
+            if module._buffers[name] is not tensor or (stamp and stamp != (tensor.data_ptr(), tensor._version)):
+                self.forget()
+                self._seen = []
                 break
-        else:
-            if self._seen:
-                return False
-        changed, self._seen = bool(self._seen), []
-        for module, name in self.watched():
-            tensor = module._buffers[name]
-            stamp = None if tensor is None or tensor.is_inference() else (tensor.data_ptr(), tensor._version)
-            self._seen.append((module._buffers, name, tensor, stamp))
-        return changed
+        if not self._seen:
+            for module, name in self.watched():
+                tensor = module._buffers[name]
+                counted = tensor is not None and not tensor.is_inference()  # Inference tensors have no version.
+                self._seen.append((module, name, tensor, counted and (tensor.data_ptr(), tensor._version)))
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -193,8 +191,7 @@ class MatrixLayer(nn.Module):
 
     def run_as_usual(self, input: Tensor) -> Tensor:
         """`compute`, whatever torch's defaults are, and with the tensors as they are now."""
-        if self.has_changed():
-            self.forget()
+        self.follow_changes()
         if defaults.are_usual():
             return self.compute(input)
         with defaults.usual_defaults():
@@ -212,9 +209,6 @@ class MatrixLayer(nn.Module):
             self.rest(rebuild=False)
         self.weight = WeightView.whole(Unreadable(), self.weight.shape, probe.dtype, probe.device)
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_seen": []}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """The layout goes with the tensors, as another lattice's have the same shapes and another meaning."""

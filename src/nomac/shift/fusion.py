@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from nomac.network.defaults import usual_defaults
+from nomac.network.jit import source_digest
 from nomac.network.matrix import LAYERS, OPERATORS
 from nomac.network.threads import threads
-from nomac.shift.kernels import operator, panels
+from nomac.shift.kernels import operator, panels  # noqa: F401  Importing `operator` registers nomac::packed.
 from nomac.shift.layer import ShiftLayer
 
 _CPU = torch.device("cpu")
@@ -38,8 +39,8 @@ class FuseLayers(CustomGraphPass):
                 graph.erase_node(node)
             first += len(run)
 
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, operator.__file__, panels.__file__))
+    def uuid(self) -> str:
+        return source_digest(__name__)
 
 
 def _runs(graph: fx.Graph) -> list[list[Any]]:
@@ -63,8 +64,7 @@ def _together(x: Tensor, plans: Tensor, first: int, sizes: list[int]) -> list[Te
 def _plans(handles: str) -> Tensor:
     threads()
     for handle in _numbers(handles):
-        if (layer := LAYERS[handle]).has_changed():
-            layer.forget()
+        LAYERS[handle].follow_changes()
     return _records(handles, ShiftLayer.rests).clone()
 
 
