@@ -36,7 +36,8 @@ def borrowing_copy(model: nn.Module) -> nn.Module:
 
     originals = set(map(id, model.modules()))
     for module in copied.modules():
-        for functions in (vars(module), module._forward_pre_hooks, module._forward_hooks):
+        tables: list[dict] = [vars(module), module._forward_pre_hooks, module._forward_hooks]
+        for functions in tables:
             for key, value in list(functions.items()):
                 functions[key] = _rebound(value, originals, memo)
         _compute_weights(module)
@@ -145,7 +146,7 @@ class CopyOnWrite(OperatorMode):
         if storage in self._borrowed:
             self.wrote, own = True, storage.clone()
             for tensor in (*self._borrowed.pop(storage), target):
-                tensor.set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+                tensor.set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _written(schema: Any, args: tuple, kwargs: dict[str, Any]) -> Iterator[Tensor]:

@@ -171,6 +171,7 @@ class MatrixLayer(nn.Module):
 
     def follow_changes(self) -> None:
         """Call `forget` if a watched buffer was replaced or written to since the last time."""
+        tensor: Any
         for module, name, tensor, stamp in self._seen:
             if module._buffers[name] is not tensor or (stamp and stamp != (tensor.data_ptr(), tensor._version)):
                 self.forget()

@@ -15,7 +15,7 @@ from nomac.network.matmul import QuickProducts
 from nomac.network.matrix import MatrixLayer
 from nomac.network.views import WeightView
 
-_GET_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
+_GET_DEVICE = Tensor.device.__get__
 _CPU_BUDGET = 2**30  # bytes of converted layers that are kept ready
 _REPEATED_ALLOWANCE = 2**31  # bytes of mapped weights
 

@@ -141,7 +141,7 @@ def _is_plain(layer: Any) -> bool:
     if "forward" not in vars(layer):
         if is_transposed(layer) or kind.forward is nn.Linear.forward:
             return True
-        if any(kind.forward is c.forward and kind._conv_forward is c._conv_forward for c in CONVOLUTIONS):  # type: ignore[attr-defined]
+        if any(kind.forward is c.forward and kind._conv_forward is c._conv_forward for c in CONVOLUTIONS):
             return True
     return isinstance(layer, nn.Linear) and _acts_as_linear(layer)
 

@@ -58,7 +58,7 @@ class WeightView(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> WeightView:
         return WeightView(copy.deepcopy(self.owner, memo), self.place, self.dtype, self.device)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a converted weight of shape {tuple(self.shape)} and type {self.dtype}>"
 
     @classmethod
