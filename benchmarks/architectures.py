@@ -63,7 +63,7 @@ def report(rows):
         if row["outcome"] == "right" and row["share"] < 0.9:
             print(f"{name}: {row['share']:.0%} converted")
         if row["outcome"] == "right" and "exports" not in row["done"]:
-            print(f"{name}: {row['done'][-1]}")
+            print(f"{name}: {row['done'][0]}")
         if row["outcome"] not in ("right", "not built"):
             print(f"{name}: {row['outcome']}: {row['why']}")
 

@@ -234,7 +234,7 @@ def distance(found, wanted):
 
 def converted_share(model):
     """Of the matrices in the model's blocks, tables apart, the share of the weights that is converted."""
-    blocks = torch.nn.ModuleList(map(model.get_submodule, find_blocks(model))) or model
+    blocks = torch.nn.ModuleList(map(model.get_submodule, find_blocks(model))) or model.base_model
     tables = {module.weight for module in blocks.modules() if isinstance(module, torch.nn.Embedding)}
     left = sum(p.numel() for p in blocks.parameters() if p.squeeze().ndim > 1 and p not in tables)
     converted = weight_count(converted_layers(blocks).values())
@@ -245,27 +245,12 @@ def check(original, batch, folder):
     """Raises AssertionError where a result is wrong. Returns the share converted, and what else was done."""
     before, done = copy.deepcopy(original), []
     wanted = outputs(copy.deepcopy(original), batch)
-    model = nomac.calibrate(original, [batch], "ideal", method="absmax")
-    assert distance(outputs(model, batch), wanted) < 1e-3, "it differs from the original on ideal hardware"
-
-    wanted_steps = None
-    if original.can_generate():
-        with suppress(Exception):  # Some tiny models cannot generate even in float.
-            wanted_steps = generated(copy.deepcopy(original), batch)
-    if wanted_steps is not None:
-        assert distance(generated(model, batch), wanted_steps) < 1e-3, "it generates other logits"
-        done.append("generates")
-
+    analog = nomac.calibrate(original, [batch], "ideal", method="absmax")
     shift = nomac.quantize(original, [batch])
-    assert distance(outputs(shift, batch), wanted) > 0, "its converted layers have no effect"
-    for name, converted in (("analog", model), ("shift", shift)):
-        nomac.save(converted, folder / name)
-        assert distance(outputs(nomac.load(folder / name), batch), outputs(converted, batch)) == 0, (
-            f"{name} reloads wrong"
-        )
+    torch.testing.assert_close(original.state_dict(), before.state_dict(), rtol=0, atol=0, equal_nan=True)
 
     try:
-        nomac.export(model, "transformers", folder / "exported")
+        nomac.export(analog, "transformers", folder / "exported")
     except nomac.NomacError as error:
         done.append(f"export refused: {error}")
     else:
@@ -273,5 +258,20 @@ def check(original, batch, folder):
         assert distance(outputs(exported, batch), wanted) < 1e-3, "the export differs"
         done.append("exports")
 
-    torch.testing.assert_close(original.state_dict(), before.state_dict(), rtol=0, atol=0, equal_nan=True)
-    return converted_share(model), done
+    results = {}
+    for name, converted in (("analog", analog), ("shift", shift)):
+        nomac.save(converted, folder / name)
+        results[name] = outputs(converted, batch)
+        assert distance(outputs(nomac.load(folder / name), batch), results[name]) == 0, f"{name} reloads wrong"
+    assert distance(results["analog"], wanted) < 1e-3, "it differs from the original on ideal hardware"
+    assert not all(map(torch.equal, results["shift"], wanted, strict=False)), "its converted layers have no effect"
+
+    wanted_steps = None
+    if original.can_generate():
+        with suppress(Exception):  # Some tiny models cannot generate even in float.
+            wanted_steps = generated(copy.deepcopy(original), batch)
+    if wanted_steps is not None:
+        assert distance(generated(analog, batch), wanted_steps) < 1e-3, "it generates other logits"
+        assert generated(shift, batch)
+        done.append("generates")
+    return converted_share(analog), done

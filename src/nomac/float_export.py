@@ -74,6 +74,8 @@ def _layers_to_merge(model: nn.Module, views: nn.Module) -> dict[str, Difference
         module = views.get_submodule(difference.module)
         if difference.kind == "weight" or (difference.kind == "attribute" and _is_inert(module, difference.what)):
             continue
+        if f"{difference.module}.{difference.what}".lstrip(".") in record_of(model).set_by_running:
+            continue  # The export's own forward will set it too.
         if type(module).forward is not nn.Linear.forward and not (is_matrix(module) and hasattr(module, "nf")):
             _refuse(difference)
         merged[difference.module] = difference

@@ -53,6 +53,7 @@ class Record(BaseModel):
     left_in_float: dict[str, str]  # each matrix's name, and why
     splits: dict[str, Split] = {}  # parameters that became layers, beyond those that every conversion cuts
     attributes: dict[str, bool | int | float] = {}  # what a model that rewrote its weights noted about that
+    set_by_running: list[str] = []  # attributes that the model's own forward sets
     notes: list[str] = []  # what the user should know before trusting the result
     totals: dict[str, Any] = {}  # figures of the whole model
     layers: dict[str, dict[str, Any]] = {}  # figures of each converted layer

@@ -22,4 +22,4 @@ def test_an_architecture_equals_its_original_reloads_exports_and_generates(model
     original, batch = tiny_architectures.build(model_type)
     share, done = tiny_architectures.check(original, batch, tmp_path)
     assert share > 0.9
-    assert done == (["generates", "exports"] if original.can_generate() else ["exports"])
+    assert done == (["exports", "generates"] if original.can_generate() else ["exports"])

@@ -314,3 +314,21 @@ def test_a_gradient_passes_straight_through_a_shift_layer(layer):
     probe = torch.randn(50, 4, 6)
     found, wanted = (torch.autograd.grad(((x + each(x)) * probe).sum(), x) for each in (model, original))
     torch.testing.assert_close(found, wanted)
+
+
+def test_the_result_keeps_no_state_from_the_calibration_data(convert):
+    def remember(model, h):
+        model.last = h
+        return model.second(h)
+
+    assert not hasattr(convert(Parent(remember), DATA), "last")
+
+
+def test_what_a_model_sets_as_it_runs_does_not_stop_its_export(tmp_path):
+    config = transformers.SwinConfig(image_size=16, embed_dim=8, depths=[2], num_heads=[2], window_size=4)
+    original, batch = transformers.SwinModel(config).eval(), {"pixel_values": torch.randn(2, 3, 16, 16)}
+    model = nomac.calibrate(original, [batch], "ideal", method="absmax")
+    assert tiny.error(model, original, batch) < 1e-4
+    assert model.nomac.set_by_running
+    nomac.export(model, "transformers", tmp_path)
+    assert tiny.error(transformers.SwinModel.from_pretrained(tmp_path), original, batch) < 1e-4

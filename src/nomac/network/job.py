@@ -41,7 +41,8 @@ _RUNS_WHOLE = (
 
 @dataclass
 class Job:
-    original: nn.Module  # in eval mode, and never changed
+    source: nn.Module  # the user's model, which is never run or changed
+    original: nn.Module  # a working copy, which stays in float
     model: nn.Module  # the copy to convert
     batches: list[Batch]
     held_back: list[Batch]  # for `measure_fit` alone
@@ -106,11 +107,16 @@ class Job:
             self.record.totals |= {"fit": figures, "held_back": sum(map(len, self.held_back))}
 
     def finish(self) -> nn.Module:
+        """The converted layers in a new copy, as a model that has run may hold state, or even the data itself."""
         if streaming := self.journal.folder is not None:
             self.pager.clear()  # Saving needs the room.
         self.pager.close()
+        layers, self.model = converted_layers(self.model), surgery.working_copy(self.source, self.record)
+        for layer in layers.values():
+            surgery.drop_hooks(layer)  # The new copy has them too.
+        self.model = surgery.replace(self.model, {self.model.get_submodule(name): layers[name] for name in layers})
         surgery.return_weights(self.model, keep_mapped=streaming)
-        weights = weight_count(converted_layers(self.model).values())
+        weights = weight_count(layers.values())
         others = sum(parameter.numel() for parameter in self.model.parameters())
         self.record.totals |= {"weights": weights, "share": weights / (weights + others)}
         self.record.totals["causal"] = is_causal(self.original)
@@ -153,39 +159,35 @@ def start(
     adapted = surgery.working_copy(model)
     selection = select(adapted, settings.include, settings.exclude, settings.include_head)
     given = calibration.read(data, model, settings, labelled)
-    example = _example(model, given.batches)
 
-    if example is None:
-        plan, source, attributes = without_proof(selection), model, {}
+    if (example := _example(model, given.batches)) is None:
+        source, plan = model, without_proof(selection)
     else:
         example = example.on(pager)
         prover = Prover(model, example, pager.device)
-        plan, source, attributes = (
-            prover.prove(adapted, selection.layers, selection.parameters),
-            prover.model,
-            prover.attributes,
-        )
-    options = settings.model_dump(mode="json")
+        source, plan = prover.model, prover.prove(adapted, selection.layers, selection.parameters)
+    origin, options = origin_of(model), settings.model_dump(mode="json")
     record = Record(
         target=target,
         source=source_of(model),
-        origin=origin_of(model),
+        origin=origin,
         settings=options | {"device": pager.device.type},
         samples=0,
         left_in_float={},
         splits=plan.splits,
-        attributes=attributes,
+        attributes=plan.attributes,
+        set_by_running=plan.set_by_running,
     )
     original = surgery.working_copy(source, record)
     layers, record.left_in_float = outcome(original, selection, plan)
     for layer in filter(computes_weight, map(original.get_submodule, layers)):
         fix_weight(layer)
+    copy = surgery.working_copy(original)
     pager.adopt(original)
 
     mark = ""
     if settings.work_dir or ranks.count > 1:
-        assert record.origin
-        mark = fingerprint(model, record.origin, given.batches, (options | {"device": None}, hardware), ranks)
+        mark = fingerprint(model, origin, given.batches, (options | {"device": None}, hardware), ranks)
     if not given.batches and writes_text:
         given = calibration.sampled(original, settings, pager)
     if given.batches:
@@ -194,8 +196,7 @@ def start(
     record.samples, record.notes = sum(map(len, given.batches)), given.notes + plan.notes
 
     journal = Journal(settings.work_dir, mark, ranks, record.layers, source_files)
-    copy = surgery.working_copy(original)
-    return Job(original, copy, given.batches, given.held_back, example, layers, record, pager, ranks, journal)
+    return Job(source, original, copy, given.batches, given.held_back, example, layers, record, pager, ranks, journal)
 
 
 def _example(model: nn.Module, batches: list[Batch]) -> Batch | None:

@@ -43,6 +43,8 @@ class Plan:
     layers: list[str]  # to replace whole
     splits: dict[str, Split] = field(default_factory=dict)  # parameters to replace by stacks of layers
     refused: dict[str, str] = field(default_factory=dict)  # parameters that stay in float, and why
+    attributes: dict[str, Any] = field(default_factory=dict)  # These two are as in the `Record`.
+    set_by_running: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -53,7 +55,7 @@ class Prover:
     """
 
     def __init__(self, model: nn.Module, batch: Batch, device: torch.device) -> None:
-        self.model, self.attributes = model, dict[str, Any]()
+        self.model = model
         self._batch, self._device = batch, device
         self._decodes = generates(model)
         first = self._float_copy()
@@ -63,9 +65,10 @@ class Prover:
             raise
         except Exception as error:
             raise NomacError(f"The model fails on the first batch of the data: {first_line(error)}") from error
+        self._changed, self._wrote = _changed_attributes(model, first), wrote
         if wrote:
             # RWKV rescales its weights once, and notes that in an attribute. Its model is the one after that.
-            self.model, self.attributes = first, _changed_attributes(self._float_copy(), first)
+            self.model = first
             self._wanted, _ = self._run(self._float_copy())
 
     def prove(self, adapted: nn.Module, layers: list[str], parameters: list[str]) -> Plan:
@@ -91,7 +94,7 @@ class Prover:
             else:
                 break
 
-        plan = Plan(whole)
+        plan = Plan(whole, attributes=self._changed if self._wrote else {}, set_by_running=list(self._changed))
         for name in parameters + opened:
             if name in candidates and (split := uses[name].split(adapted.get_parameter(name))):
                 plan.splits[name] = split
@@ -313,9 +316,11 @@ def _difference(found: list[Tensor], wanted: list[Tensor]) -> str | None:
 
 
 def _changed_attributes(before: nn.Module, after: nn.Module) -> dict[str, Any]:
-    changed = {}
-    for (name, old), (_, new) in zip(before.named_modules(), after.named_modules(), strict=False):
-        for key, value in vars(new).items():
-            if isinstance(value, int | float) and vars(old).get(key) != value:
+    """The numbers and flags that running the model has set."""
+    changed, modules = {}, dict(before.named_modules())
+    for name, module in after.named_modules():
+        for key, value in vars(module).items():
+            old = getattr(modules.get(name), key, None) if isinstance(value, int | float) else None
+            if key != "training" and isinstance(old, int | float) and old != value:
                 changed[f"{name}.{key}".lstrip(".")] = value
     return changed

@@ -96,8 +96,12 @@ def _move_hooks(old: nn.Module, new: nn.Module) -> None:
     for key, hook in old._forward_hooks.items():
         with_kwargs, always = key in old._forward_hooks_with_kwargs, key in old._forward_hooks_always_called
         new.register_forward_hook(hook, with_kwargs=with_kwargs, always_call=always)
-    old._forward_pre_hooks.clear()
-    old._forward_hooks.clear()
+    drop_hooks(old)
+
+
+def drop_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
 
 
 def mark_converted(model: nn.Module, record: Record) -> nn.Module:
