@@ -53,6 +53,7 @@ BLANKS = {
     "pad_token_id": 0,
     "vocabulary_map": {"<image>": 3},
 }
+RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [16, 16, 32, 32], "depths": [1, 1, 1, 1]}
 # What the patterns get wrong, by model type.
 CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 10_000, "clip_qkv": 8, "kv_n_heads": 2}},
@@ -79,6 +80,8 @@ def shrunk(settings, keep):
         limit = next((limit for pattern, limit in SIZES.items() if re.fullmatch(pattern, str(key))), None)
         if key == "per_layer_config" and value and not re.fullmatch(keep, "num_hidden_layers"):
             value = {1: shrunk(next(iter(value.values())), keep)}
+        elif isinstance(value, dict) and value.get("model_type") == "timm_backbone":
+            value = RESNET | {"out_indices": list(value.get("out_indices") or [4])}
         elif isinstance(value, dict):
             value = shrunk(value, keep)
         elif re.fullmatch(keep, str(key)):

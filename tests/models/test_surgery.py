@@ -332,3 +332,33 @@ def test_what_a_model_sets_as_it_runs_does_not_stop_its_export(tmp_path):
     assert model.nomac.set_by_running
     nomac.export(model, "transformers", tmp_path)
     assert tiny.error(transformers.SwinModel.from_pretrained(tmp_path), original, batch) < 1e-4
+
+
+def test_a_layer_is_measured_though_its_parent_calls_its_forward(convert):
+    found, wanted = (convert(Parent(use), DATA) for use in (lambda m, h: m.second.forward(h), lambda m, h: m.second(h)))
+    torch.testing.assert_close(found.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def test_the_proof_looks_into_an_object_that_the_model_returns(convert):
+    original = Parent(lambda m, h: types.SimpleNamespace(y=USES["class"](m, h)))
+    found, wanted = convert(original, DATA)(DATA[0]).y, original(DATA[0]).y
+    assert (found - wanted).norm() < convert.tolerance * wanted.norm()
+
+
+def test_a_compiled_model_converts_as_the_plain_one_does(convert):
+    found, wanted = (convert(model, DATA) for model in (torch.compile(tiny.mlp(), backend="eager"), tiny.mlp()))
+    assert list(map(torch.Tensor.tolist, found.buffers())) == list(map(torch.Tensor.tolist, wanted.buffers()))
+
+
+def test_a_model_that_turns_autocast_on_is_tuned():
+    original = Parent(torch.autocast("cpu")(lambda m, h: m.second(h)))
+    history = nomac.calibrate(original, DATA, steps=10).nomac.totals["history"]["tune"]
+    assert history[-1] < history[0]
+
+
+def test_attention_whose_weights_the_parent_reads_keeps_them_in_float(convert):
+    original = Parent(lambda m, h: m.attention(h, h, h)[0] * m.attention.in_proj_weight.std())
+    original.attention = nn.MultiheadAttention(32, 2)
+    model = convert(original, DATA)
+    assert list(model.nomac.left_in_float) == [f"attention.{part}_proj" for part in "qkv"]
+    assert tiny.error(model, original, DATA[0]) < convert.tolerance

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, IterableDataset
 
 from nomac.errors import NomacError
-from nomac.network.defaults import callers_dtype
+from nomac.network.defaults import callers_dtype, uncompiled
 from nomac.network.matmul import QuickProducts
 from nomac.network.paging import Pager
 
@@ -49,7 +49,7 @@ class Batch:
     def run(self, model: Callable) -> Any:
         """The model gets copies, as it may change its inputs in place."""
         args, kwargs = tree_map_only(Tensor, Tensor.clone, (self.args, self.kwargs))
-        with callers_dtype(), self.pager or QuickProducts():
+        with callers_dtype(), uncompiled(), self.pager or QuickProducts():
             return model(*args, **kwargs)
 
     def on(self, pager: Pager) -> Batch:
@@ -123,6 +123,14 @@ class Counted:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def output_tensors(output: Any) -> list[Tensor]:
+    """As `tensors_in`, and also those that an object holds, such as a dataclass or a distribution."""
+    tensors = []
+    for leaf in tree_leaves(output):
+        tensors += [leaf] if isinstance(leaf, Tensor) else tensors_in(getattr(leaf, "__dict__", ()))
+    return tensors
 
 
 def batches_of(data: Iterable[Any], model: nn.Module, samples: int | None = None) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nomac.network import readers
-from nomac.network.batches import Batch, batches_of, even_sample, midpoints, regroup, tensors_in, with_samples
+from nomac.network.batches import Batch, batches_of, even_sample, midpoints, output_tensors, regroup, with_samples
 from nomac.network.paging import Pager
 from nomac.network.pretrained import context_length, is_pretrained
 from nomac.network.sampling import sample_text
@@ -89,7 +89,7 @@ def _is_divisible(batch: Batch, model: nn.Module) -> bool:
     count = len(batch)
     tail = slice(count - max(1, count // 4), None)
     try:
-        whole, part = (tensors_in(each.run(model))[0] for each in (batch, batch.take(tail)))
+        whole, part = (output_tensors(each.run(model))[0] for each in (batch, batch.take(tail)))
         rows = whole.unflatten(0, (count, -1))[tail].flatten(0, 1).float()
         rounding = 8 * torch.finfo(whole.dtype).eps
         return rows.shape == part.shape and bool((rows - part).norm() <= max(1e-3, rounding) * rows.norm())

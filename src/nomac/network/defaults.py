@@ -1,7 +1,8 @@
 """nomac computes under torch's usual defaults, whatever the caller has set."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 
 import torch
@@ -32,6 +33,11 @@ def callers_dtype() -> Iterator[None]:
     """The caller's default type again, for the tensors that the caller's model makes."""
     with _default_dtype(_CALLERS_DTYPE.get() or torch.get_default_dtype()):
         yield
+
+
+def uncompiled() -> AbstractContextManager:
+    """Code that was given to `torch.compile` runs as plain Python, where nomac can watch it."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

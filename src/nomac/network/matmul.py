@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nomac.network.defaults import usual_defaults
+
 # torch sends fp32 to MKL, which on AMD processors has under half the speed of oneDNN.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")
 # Below this many multiply-adds, setting oneDNN up costs more than it saves.
@@ -34,7 +36,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
-        return product(x, weight)
+        with usual_defaults():  # The model may have turned autocast on.
+            return product(x, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -28,6 +28,10 @@ class Attention(nn.Module):
         self.out_proj = Projection(source.out_proj.weight, source.out_proj.bias)
         self.eval()
 
+    @property
+    def in_proj_weight(self) -> Tensor:
+        return torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight])
+
     def forward(
         self,
         query: Tensor,

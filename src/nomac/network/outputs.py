@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nomac.errors import NomacError
-from nomac.network.batches import Batch, tensors_in
+from nomac.network.batches import Batch, output_tensors
 from nomac.network.matrix import MatrixLayer
 from nomac.network.pretrained import is_pretrained
 
@@ -34,7 +34,7 @@ def main_output(output: Any) -> Tensor:
     """The logits, or else the first tensor that the model returns."""
     if (logits := named(output, "logits")) is not None:
         return logits
-    if not (tensors := tensors_in(output)):
+    if not (tensors := output_tensors(output)):
         raise NomacError(f"The model returns {type(output).__name__}, with no tensor to compare.")
     # A model that was given labels puts its loss first.
     return next((tensor for tensor in tensors if tensor.ndim), tensors[0])

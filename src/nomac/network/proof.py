@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from nomac.errors import NomacError, first_line
 from nomac.network import surgery
-from nomac.network.batches import Batch, tensors_in
+from nomac.network.batches import Batch, output_tensors
 from nomac.network.copying import CopyOnWrite, borrowing_copy, computes_weight, fix_weight
 from nomac.network.matrix import MatrixLayer, is_transposed
 from nomac.network.paging import Pager
@@ -293,7 +293,7 @@ def _largest_passing(names: Iterable[str], passes: Callable[[list[str]], bool]) 
 def _sampled(output: Any) -> list[Tensor]:
     """Each tensor of an output, thinned out if it is large."""
     samples = []
-    for tensor in tensors_in(output):
+    for tensor in output_tensors(output):
         if tensor.numel() > _COMPARED:
             tensor = tensor.flatten()[:: tensor.numel() // _COMPARED * 2 + 1]
         samples.append(tensor.to("cpu", copy=True))

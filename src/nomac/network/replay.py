@@ -7,7 +7,7 @@ at once. So masks, position tables and skip connections arrive by the model's ow
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from nomac.network.attention import RoughAttention
-from nomac.network.batches import Batch, tensors_in
+from nomac.network.batches import Batch, output_tensors
 from nomac.network.blocks import find_blocks, standing_in
 from nomac.network.matrix import geometry_of
 from nomac.network.pretrained import is_causal
@@ -157,7 +157,7 @@ class Replay:
         with suppress(Exception):
             for _ in self._blocks:
                 self.advance()
-            pairs = zip(tensors_in(self._run(0, whole=True)), tensors_in(expected), strict=True)
+            pairs = zip(output_tensors(self._run(0, whole=True)), output_tensors(expected), strict=True)
             return all(torch.allclose(found, wanted, rtol=1e-4, atol=1e-6, equal_nan=True) for found, wanted in pairs)
         return False
 
@@ -186,11 +186,19 @@ class Replay:
         return stages
 
 
-def watch(model: nn.Module, name: str, observe: Callable[..., None]) -> torch.utils.hooks.RemovableHandle:
-    """Show `observe` the input of each call of a layer. The handle is a context manager."""
-    return model.get_submodule(name).register_forward_pre_hook(
-        lambda _, args, kwargs: observe(*args, *kwargs.values()), with_kwargs=True
-    )
+def watch(model: nn.Module, name: str, observe: Callable[..., None]) -> AbstractContextManager:
+    """Within this context, `observe` is shown the input of each call of a layer.
+
+    This is no hook, as a parent that calls the layer's `forward` would pass a hook by.
+    """
+    layer = model.get_submodule(name)
+    forward = layer.forward
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        observe(*args, *kwargs.values())
+        return forward(*args, **kwargs)
+
+    return standing_in(layer, watched)
 
 
 def _forgotten(tensor: Tensor) -> Tensor:

@@ -71,6 +71,8 @@ class WeightView(Tensor):
             result = _PRODUCTS[func](*args, **kwargs)
             if result is not None:
                 return result
+        if func in (Tensor.numpy, Tensor.__array__, Tensor.tolist):
+            return func(args[0].owner.read(args[0].place), *args[1:], **kwargs)
         if func is Tensor.__getitem__ and isinstance(args[1], Tensor) and not args[1].ndim:
             args = (args[0], args[1].item())  # An expert's number, which a view can follow.
         with torch._C.DisableTorchFunctionSubclass():
