@@ -123,8 +123,8 @@ class _Comparison:
             yield Difference(name, "code", f"the attention function {own._attn_implementation!r}")
         own_entries, built_entries = entries_of(own), entries_of(built)
         # Parts of a model have copies of its config, which miss the entries that were added later.
-        keys = (own_entries.keys() & built_entries.keys()) - _SHOWN_BY_MODULES
-        if entry := changed_entry({key: own_entries[key] for key in keys}, {key: built_entries[key] for key in keys}):
+        unshared = own_entries.keys() ^ built_entries.keys()
+        if entry := changed_entry(own_entries, built_entries, _SHOWN_BY_MODULES | unshared):
             yield Difference(name, "code", f"another {entry} in its config")
 
 

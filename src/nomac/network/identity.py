@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -113,12 +113,12 @@ def _state_digest(tensors: dict[str, Tensor], usual: str, others: Mapping[str, s
     return digest.hexdigest()
 
 
-def changed_entry(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+def changed_entry(first: dict[str, Any], second: dict[str, Any], ignored: Set[str] = frozenset()) -> str | None:
     """`changed_setting` for two configs as dictionaries."""
-    for key in sorted((first.keys() | second.keys()) - _INCIDENTAL, key=str):
+    for key in sorted((first.keys() | second.keys()) - _INCIDENTAL - ignored, key=str):
         one, other = first.get(key), second.get(key)
         if isinstance(one, dict) and isinstance(other, dict):
-            if inner := changed_entry(one, other):
+            if inner := changed_entry(one, other, ignored):
                 return f"{key}.{inner}"
         elif isinstance(one, list) and isinstance(other, list) and one and other:
             # LeViT's constructor appends to a list of its config, each time that it runs.
