@@ -108,3 +108,11 @@ def test_a_memory_export_passes_its_own_testbench(tmp_path):
         check=True,
     )
     assert "PASS" in subprocess.check_output(["vvp", "test"], cwd=tmp_path, text=True)
+
+
+def test_a_refined_model_is_exported_with_its_outputs(tmp_path):
+    original = tiny.build("llama", num_hidden_layers=1)
+    data = tiny.data_for(original)
+    model = nomac.quantize(original, data, act_bits=16, refine=True)
+    nomac.export(model, "transformers", tmp_path)
+    assert tiny.error(type(original).from_pretrained(tmp_path), model, data[0]) < 1e-3

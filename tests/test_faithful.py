@@ -128,7 +128,7 @@ def test_a_changed_table_is_saved_and_not_exported(tmp_path):
 def test_what_users_ordinarily_do_to_a_model_stops_neither_loading_nor_export(tmp_path):
     original = llama()
     original.resize_token_embeddings(40, mean_resizing=False)
-    original.gradient_checkpointing_enable()
+    original.activation_checkpointing_enable()
     original.generation_config.temperature = 0.5
     original(TOKENS, output_hidden_states=True)
     model = exact(original.bfloat16())
