@@ -1,7 +1,7 @@
 """Match the simulator to a chip, tune in simulation, and finish with greedy on the chip.
 
 No silicon is used. aihwkit's torch tile stands in for the chip, with noise that nomac is not told of.
-To run on a real chip, replace `AihwkitChip` with your driver. It needs: pip install --no-deps aihwkit==1.1.0
+To run on a real chip, replace `AihwkitChip` with your driver. It needs: pip install --no-deps aihwkit
 """
 
 from pathlib import Path

@@ -249,3 +249,31 @@ def test_sizes_beyond_all_need_are_refused(option):
     value = list(range(1000)) if option == "ages" else 10**11
     with pytest.raises(nomac.NomacError, match=f"Invalid option: {option}"):
         nomac.calibrate(tiny.mlp(), tiny.vectors(), **{option: value})
+
+
+@pytest.mark.parametrize("method", ["quantile", "tune"])
+def test_the_shares_of_the_error_predict_what_excluding_a_layer_gains(method):
+    original, data = tiny.mlp(48, 200, 24, 96, 10), tiny.vectors(batches=6, size=256)
+    hardware = load_hardware("gaussian").changed(noise={"output": 0.03}, device={"noise": 0.02})
+
+    def squared_error(model):
+        return nomac.evaluate(model, tiny.vectors(seed=2, size=256), original, seeds=6)["l2"] ** 2
+
+    model = nomac.calibrate(original, data, hardware, method=method)
+    whole = squared_error(model)
+    shares = {name: layer["error_share"] for name, layer in model.nomac.layers.items()}
+    left = {
+        name: squared_error(nomac.calibrate(original, data, hardware, method=method, exclude=name)) for name in shares
+    }
+    gains = {name: 1 - error / whole for name, error in left.items()}
+    assert shares == pytest.approx(gains, abs=0.12)
+    assert sorted(shares, key=shares.get) == sorted(gains, key=gains.get)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_no_tiles_share_of_the_error_is_negative(name):
+    original = tiny.build(name)
+    record = nomac.calibrate(original, tiny.data_for(original), NOISY, steps=2, include_head=True).nomac
+    shares = [tile["error_share"] for layer in record.layers.values() for tile in layer["tiles"]]
+    assert min(shares) >= 0
+    assert sum(shares) == pytest.approx(1)

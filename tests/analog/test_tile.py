@@ -165,3 +165,49 @@ def test_gradients_match_finite_differences(knob):
     loss(log).backward()
     with torch.no_grad():
         assert log.grad == pytest.approx((loss(log + 0.02) - loss(log - 0.02)) / 0.04, rel=0.25)
+
+
+@pytest.mark.parametrize("age", [0, "1y"])
+def test_the_input_gradient_matches_finite_differences(age):
+    """Over six tiles, with clipping, saturation, gains, device error and drift compensation at work."""
+    weight, x = sample(48, 200, 2000)
+    hardware = STANDARD.changed(tile={"rows": 70, "columns": 30}, adc={"range": 2.5}, variation={"gain": 0.8}, age=age)
+    layer, x = layer_on(hardware, weight, 1.2), (x * x.abs() * 2).requires_grad_()
+    layer.searching = True
+    upstream = torch.randn(len(x), len(weight), generator=torch.Generator().manual_seed(1))
+
+    def loss(x):
+        layer.draw = 0
+        return (layer(x) * upstream).sum()
+
+    loss(x).backward()
+    # Along the exact layer's gradient, which is blind to the clipping, and along its own.
+    for direction in (upstream @ weight, x.grad):
+        step = 0.03 * direction / direction.std()
+        with torch.no_grad():
+            difference = (loss(x + step) - loss(x - step)).item() / 2
+        assert (x.grad * step).sum().item() == pytest.approx(difference, rel=0.02)
+
+
+@pytest.mark.parametrize("age", ["1h", "1y"])
+def test_a_column_tops_gradient_under_drift_compensation_matches_finite_differences(age):
+    """A fine ADC keeps the measured compensation from jittering."""
+    weight, x = sample(48, 200, 4000)
+    layer = layer_on(STANDARD.changed(adc={"bits": 16}, cells={"adjustable": True}, age=age), weight)
+    layer.searching = True
+    start = torch.linspace(0.3, 0.9, 48)[None]
+
+    def loss(log):
+        layer.column_top = start * log.exp()
+        layer.reprogram()
+        layer.draw = 0
+        return (layer(x) - x @ weight.T).square().mean()
+
+    log = torch.zeros(48, requires_grad=True)
+    loss(log).backward()
+    for columns in (slice(None), slice(16), slice(32, None)):
+        step = torch.zeros(48)
+        step[columns] = 0.05
+        with torch.no_grad():
+            difference = (loss(step) - loss(-step)).item() / 2
+        assert (log.grad @ step).item() == pytest.approx(difference, rel=0.15)

@@ -12,14 +12,13 @@ from nomac.analog.bench import Bench
 from nomac.analog.chip import Chip
 from nomac.analog.conditioning import InputSample, choose
 from nomac.analog.diagnostics import diagnose
-from nomac.analog.greedy import greedy
+from nomac.analog.greedy import greedy, judge_for_greedy
 from nomac.analog.hardware import Hardware, HardwareLike, load_hardware
 from nomac.analog.layer import AnalogLayer
 from nomac.analog.moving import hardware_totals, move
 from nomac.analog.rules import RangeRule
-from nomac.analog.search import Judge
 from nomac.analog.tiling import check_tile_count
-from nomac.analog.tune import tune
+from nomac.analog.tune import judge_for_tune, tune
 from nomac.errors import NomacError, validating
 from nomac.network.batches import regroup, spread
 from nomac.network.calibration import Data
@@ -33,8 +32,6 @@ from nomac.record import record_of
 from nomac.settings import AnalogSettings
 from nomac.summary import some_of
 
-# greedy runs the model a few times for each tile, so unless `samples` is set it scores on this many vectors.
-_GREEDY_VECTORS, _CHIP_VECTORS = 2048, 512
 _DIAGNOSED_VECTORS = 1024
 
 
@@ -59,32 +56,26 @@ def calibrate(
     bench = chip if chip is None or isinstance(chip, Bench) else Bench(chip)
     job = start("analog", model, data, settings, "required", settings.metric == "accuracy", hardware)
     check_tile_count((geometry_of(job.original.get_submodule(name)) for name in job.layers), hardware.tile)
-    judge = None
-    if settings.method == "greedy":
-        batches = (
-            job.batches
-            if settings.samples
-            else spread(regroup(job.batches, 512), _CHIP_VECTORS if bench else _GREEDY_VECTORS)
-        )
-        judge = Judge(job, batches, settings.metric)
-
     searches = [method for method in (settings.start, settings.method) if method in ("tune", "greedy")]
+    tune_judge = judge_for_tune(job, settings) if "tune" in searches else None
+    greedy_judge = judge_for_greedy(job, settings, bench) if "greedy" in searches else None
+
     rule = next((m for m in (settings.start, settings.method) if m and m not in searches), "quantile")
     with torch.no_grad():
         _first_ranges(job, hardware, settings, rule, bench)
     layers, history = converted_layers(job.model).values(), {}
     with job.pager.repeating():
-        if "tune" in searches:
-            history["tune"] = tune(job, settings)
-        if judge:
+        if tune_judge:
+            history["tune"] = tune(job, tune_judge, settings)
+        if greedy_judge:
             resample = settings.resample and "tune" not in searches
-            history["greedy"] = greedy(job, judge, settings, rule if resample else None, bench)
+            history["greedy"] = greedy(job, greedy_judge, settings, rule if resample else None, bench)
+    del tune_judge, greedy_judge  # They hold the float model's outputs.
     if bench:
         bench.load_ranges(layers)
     job.measure_fit()
-    diagnose(job, spread(regroup(job.batches, 512), _DIAGNOSED_VECTORS))
-
     job.record.totals |= hardware_totals(converted_layers(job.model), hardware) | {"history": history}
+    diagnose(job, spread(regroup(job.batches, 512), _DIAGNOSED_VECTORS))
     if bench:
         job.record.totals["chip_calls"] = bench.calls
     for layer in layers:

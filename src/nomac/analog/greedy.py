@@ -5,14 +5,18 @@ It needs only forward passes, so it works with any metric and on a real chip.
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 from nomac.analog.bench import Bench
+from nomac.analog.judge import Judge, reads_hidden
 from nomac.analog.layer import AnalogLayer
 from nomac.analog.rules import RangeRule
-from nomac.analog.search import Judge, searching, set_noise
+from nomac.analog.search import searching, set_noise
 from nomac.analog.tiling import Tile
+from nomac.network.batches import regroup, spread
 from nomac.network.job import Job
 from nomac.network.matrix import converted_layers
 from nomac.network.replay import Replay
@@ -20,59 +24,115 @@ from nomac.network.statistics import observing
 from nomac.progress import track
 from nomac.settings import AnalogSettings
 
+# The model runs a few times for each tile, so unless `samples` is set it is scored on this many vectors.
+_VECTORS, _HIDDEN_VECTORS, _CHIP_VECTORS = 2048, 1024, 512
 # On a chip, a gain must be this many standard errors.
 _SIGNIFICANCE = 2.0
+# A gain of this share of the score is always enough.
+_CLEAR_GAIN = 0.01
 
 Scores = list[float]
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """One walk through the model."""
+
+    groups: dict[str, list[list[Tile]]]  # of each layer, the tiles that are tightened together
+    least_gain: float = 0.0  # as a share of the score
+
+
+def judge_for_greedy(job: Job, settings: AnalogSettings, bench: Bench | None) -> Judge:
+    if settings.samples:
+        return Judge(job, job.batches, settings.metric)
+    vectors = _HIDDEN_VECTORS if reads_hidden(job, settings.metric) else _VECTORS
+    return Judge(job, spread(regroup(job.batches, 512), _CHIP_VECTORS if bench else vectors), settings.metric)
+
+
 def greedy(job: Job, judge: Judge, settings: AnalogSettings, rule: str | None, bench: Bench | None) -> list[float]:
-    """Search every tile's range. Returns the score at the start and after each layer.
+    """Search every tile's range. Returns the score at the start and after each layer of each pass.
 
     With a `rule`, each layer's ranges start anew from what the finished layers before it now give it.
     """
     layers = converted_layers(job.model)
+    single = {name: [[tile] for tile in layer.tiles] for name, layer in layers.items()}
+    with searching(layers.values(), settings.seed), judge.reading(job.model):
+        if bench or not judge.reads_hidden:
+            return _walk(job, judge, settings, _Pass(single), rule, bench)
+        # A classifier's few rows leave the score open to chance gains, which no later step could undo. So the large
+        # gains are taken first, all over the model, and single tiles are judged when it is much less noisy.
+        rows = {name: _sharing_inputs(layer.tiles) for name, layer in layers.items()}
+        coarse = _walk(job, judge, settings, _Pass(rows, _fair_share(rows)), rule, None)
+        fine = _walk(job, judge, settings, _Pass(single, _fair_share(single)), None, None)
+        return coarse + fine[1:]
+
+
+def _sharing_inputs(tiles: list[Tile]) -> list[list[Tile]]:
+    rows = defaultdict(list)
+    for tile in tiles:
+        rows[tile.group, tile.row].append(tile)
+    return list(rows.values())
+
+
+def _fair_share(groups: dict[str, list[list[Tile]]]) -> float:
+    """A step must gain as much of the score as an average group accounts for."""
+    return min(_CLEAR_GAIN, 1 / sum(map(len, groups.values())))
+
+
+def _walk(
+    job: Job, judge: Judge, settings: AnalogSettings, plan: _Pass, rule: str | None, bench: Bench | None
+) -> list[float]:
+    layers = converted_layers(job.model)
+    # The replay's trial runs need repeatable noise, so they come before the chip takes over.
+    replay = Replay(job.model, judge.batches, job.layers, lambda batch: set_noise(layers.values(), batch), job.ranks)
+
+    def measure() -> Scores:
+        return [judge(replay.finish()) for _ in range(bench.repeats if bench else 1)]
+
+    def is_finished(layer: AnalogLayer, tiles: list[Tile]) -> bool:
+        return bench is not None and all(bench.restore(layer, tile) for tile in tiles)
+
     history: list[float] = []
-    with searching(layers.values(), settings.seed):
-        # The replay's trial runs need repeatable noise, so they come before the chip takes over.
-        replay = Replay(
-            job.model, judge.batches, job.layers, lambda batch: set_noise(layers.values(), batch), job.ranks
-        )
-
-        def measure() -> Scores:
-            return [judge(replay.finish()) for _ in range(bench.repeats if bench else 1)]
-
-        order = (layers[name] for stage in replay for names in stage for name in names)
-        with bench.running(layers.values(), job.record.notes) if bench else nullcontext():
-            scores: Scores = []
-            for layer in track(order, "Searching ranges", len(layers)):
-                if not (tiles := [tile for tile in layer.tiles if not (bench and bench.restore(layer, tile))]):
-                    continue
-                if bench or not scores:
-                    scores = measure()
-                history = history or [statistics.fmean(scores)]
-                if rule and tiles == layer.tiles and _resample(replay, RangeRule(layer, rule, settings, job.ranks)):
-                    scores = measure()
-                for tile in tiles:
-                    scores = _tighten(layer, tile, scores, measure, settings)
-                    if bench:
-                        bench.finish(layer, tile)
-                history.append(statistics.fmean(scores))
+    scores: Scores = []
+    order = (layers[name] for stage in replay for names in stage for name in names)
+    with bench.running(layers.values(), job.record.notes) if bench else nullcontext():
+        for layer in track(order, "Searching ranges", len(layers)):
+            groups = [tiles for tiles in plan.groups[layer.name] if not is_finished(layer, tiles)]
+            if not groups:
+                continue
+            if bench or not scores:
+                scores = measure()
+            history = history or [statistics.fmean(scores)]
+            untouched = groups == plan.groups[layer.name]
+            if rule and untouched and _resample(replay, RangeRule(layer, rule, settings, job.ranks)):
+                scores = measure()
+            for tiles in groups:
+                scores = _tighten(layer, tiles, scores, measure, settings, plan.least_gain)
+                if bench:
+                    (tile,) = tiles
+                    bench.finish(layer, tile)
+            history.append(statistics.fmean(scores))
     return history
 
 
 def _tighten(
-    layer: AnalogLayer, tile: Tile, scores: Scores, measure: Callable[[], Scores], settings: AnalogSettings
+    layer: AnalogLayer,
+    tiles: list[Tile],
+    scores: Scores,
+    measure: Callable[[], Scores],
+    settings: AnalogSettings,
+    least_gain: float,
 ) -> Scores:
-    alpha = layer.input_range[tile.row, tile.column].item()
+    places = ([tile.row for tile in tiles], [tile.column for tile in tiles])
+    alphas = layer.input_range[places].double()
     try:
         for _ in range(settings.max_steps):
-            layer.input_range[tile.row, tile.column] = alpha * settings.step
-            if not _better(tighter := measure(), scores):
+            layer.input_range[places] = (alphas * settings.step).float()
+            if not _better(tighter := measure(), scores, least_gain):
                 break
-            alpha, scores = alpha * settings.step, tighter
+            alphas, scores = alphas * settings.step, tighter
     finally:
-        layer.input_range[tile.row, tile.column] = alpha
+        layer.input_range[places] = alphas.float()
     # Noisy scores that won a comparison are luckier than most, and would make later gains look smaller.
     return scores if len(scores) == 1 else measure()
 
@@ -88,8 +148,10 @@ def _resample(replay: Replay, rule: RangeRule) -> bool:
     return not before.equal(rule.layer.input_range)
 
 
-def _better(new: Scores, old: Scores) -> bool:
+def _better(new: Scores, old: Scores, least_gain: float) -> bool:
     gain = statistics.fmean(old) - statistics.fmean(new)
-    if len(new) == 1 or not math.isfinite(gain):
+    if not math.isfinite(gain):
         return gain > 0
+    if len(new) == 1:
+        return gain > least_gain * abs(old[0])
     return gain > _SIGNIFICANCE * math.sqrt((statistics.variance(new) + statistics.variance(old)) / len(new))

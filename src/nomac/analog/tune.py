@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from nomac.analog.hardware import Hardware
+from nomac.analog.judge import Judge
 from nomac.analog.layer import AnalogLayer
-from nomac.analog.search import Judge, searching, set_noise
+from nomac.analog.search import searching, set_noise
 from nomac.errors import NomacError
 from nomac.network.batches import Batch, hold_back, regroup
-from nomac.network.gradients import recomputing
+from nomac.network.gradients import keeping_activations
 from nomac.network.job import Job
 from nomac.network.matrix import converted_layers
 from nomac.progress import track
@@ -42,15 +43,23 @@ class _Knob:
         setattr(self.layer, self.name, log.exp())
 
 
-def tune(job: Job, settings: AnalogSettings) -> list[float]:
+def judge_for_tune(job: Job, settings: AnalogSettings) -> Judge:
+    return Judge(job, _divided(job)[1], settings.metric, gradients=True)
+
+
+def _divided(job: Job) -> tuple[list[Batch], list[Batch]]:
+    """The batches to take steps on, and those that are held back."""
+    training, held = hold_back(regroup(job.batches, _BATCH_TOKENS))
+    # A step takes a batch from each rank.
+    return regroup(training, _BATCH_TOKENS // job.ranks.count), held
+
+
+def tune(job: Job, judge: Judge, settings: AnalogSettings) -> list[float]:
     """Returns the score on the held-back data at the start and at each check."""
     layers = list(converted_layers(job.model).values())
     hardware = layers[0].hardware
     chips = [hardware.changed(age=age) for age in settings.ages] or [hardware]
-    training, held = hold_back(regroup(job.batches, _BATCH_TOKENS))
-    # A step takes a batch from each rank.
-    training = regroup(training, _BATCH_TOKENS // job.ranks.count)
-    judge = Judge(job, held, settings.metric)
+    training, held = _divided(job)
     first = {layer: layer.state_dict() for layer in layers}
     knobs = [knob for layer in layers for knob in _knobs(layer, hardware)]
     rates = [_COLUMN_RATE if knob.name == "column_top" else _RATE for knob in knobs]
@@ -71,7 +80,12 @@ def tune(job: Job, settings: AnalogSettings) -> list[float]:
             layer.reprogram()
         return sum(judge(outputs(chip)) for chip in chips) / len(chips)
 
-    with searching(layers, settings.seed), recomputing(job.model, job.pager):
+    with (
+        searching(layers, settings.seed),
+        judge.reading(job.model),
+        judge.reading(job.original),
+        keeping_activations(job.model, job.pager, judge.overwrites),
+    ):
         history, best = [check()], None
         batches = islice(_shuffled(training, settings.seed), job.ranks.rank, None, job.ranks.count)
         for step in track(range(1, settings.steps + 1), "Tuning ranges"):
@@ -111,11 +125,14 @@ def _descend(job: Job, judge: Judge, batch: Batch, optimizer: torch.optim.Optimi
     with torch.enable_grad():
         for knob in knobs:
             knob.set(knob.log)
-        loss = judge.metric(batch.run(job.model), reference, batch)
-    if not (isinstance(loss, Tensor) and loss.requires_grad):
-        raise NomacError("The metric or the model passes no gradient, which tune needs. Use the method greedy.")
+        loss = judge.score(batch.run(job.model), reference, batch)
     optimizer.zero_grad()
-    loss.backward()
+    try:
+        # A batch may take a path through the model that has no converted layer on it.
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            loss.backward()
+    except NotImplementedError as error:
+        raise NomacError(f"The model passes no gradient ({error}), which tune needs. Use the method greedy.") from error
     # Each step gets the same say. Otherwise one hard batch would silence Adam for many steps.
     job.ranks.sum_gradients(knob.log for knob in knobs)
     gradients = [knob.log.grad for knob in knobs if knob.log.grad is not None]

@@ -1,15 +1,18 @@
-"""Backward passes in which memory follows one block, and not the model."""
+"""Backward passes through models that were written for inference, in which memory follows one block."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
-from nomac.network.batches import Batch
+from nomac.network.batches import Batch, tensors_in
 from nomac.network.blocks import find_blocks, standing_in
 from nomac.network.matrix import converted_layers, weight_count
 from nomac.network.paging import Pager
@@ -19,6 +22,57 @@ _RECOMPUTE_FROM = 2**28
 
 # Given a layer's name, input and output: a tensor to keep, and what to call with that and the output's gradient.
 Watcher = Callable[[str, Tensor, Tensor], tuple[Tensor, Callable[[Tensor, Tensor], None]]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    output: Any
+    overwrites: bool  # whether the model changes in place what a backward pass needs, as `h += layer(h)` does
+
+
+def try_out(model: nn.Module, names: Iterable[str], batch: Batch, error: float = 0.0, gradients: bool = True) -> Trial:
+    """Run a model as if a backward pass to the named layers would follow, but keep no activations.
+
+    Each of those layers' outputs is disturbed by a relative `error`, so a float model behaves as if converted.
+    """
+    generator, anchor = torch.Generator().manual_seed(0), torch.zeros((), requires_grad=True)
+    needed: list[tuple[Tensor, int]] = []
+
+    def need(tensor: Tensor) -> None:
+        if not tensor.is_inference() and tensor.layout == torch.strided:
+            # This has no memory, but goes on counting the tensor's changes.
+            witness = tensor.detach()
+            witness.data = tensor.new_empty(0)
+            needed.append((witness, witness._version))
+
+    def need_inputs(module: nn.Module, args: tuple) -> None:
+        for tensor in tensors_in(args):
+            need(tensor)
+
+    def disturb(layer: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
+        need_inputs(layer, (args, kwargs))
+        if error and output.numel():
+            signs = torch.randn(output.shape[-1], generator=generator).sign().to(output)
+            output = output + signs * (error * output.detach().abs().mean())
+        return output + anchor
+
+    with ExitStack() as hooks, saved_tensors_hooks(need, _unchanged), torch.set_grad_enabled(gradients):
+        for name in names:
+            hooks.enter_context(_tapping(model.get_submodule(name), disturb))
+        for block in _recomputed_blocks(model):
+            hooks.enter_context(block.register_forward_pre_hook(need_inputs))
+        output = batch.run(model)
+    return Trial(output, any(witness._version != version for witness, version in needed))
+
+
+def keeping_activations(model: nn.Module, pager: Pager, overwrites: bool) -> AbstractContextManager:
+    """The context for a forward pass and its backward pass. `overwrites` is from a `Trial` of the model."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+
+    # A block that ran again would overwrite its activations again, so such a model keeps copies of them all.
+    return saved_tensors_hooks(copy, _unchanged) if overwrites else recomputing(model, pager)
 
 
 @contextmanager
@@ -44,17 +98,22 @@ def recomputing(model: nn.Module, pager: Pager) -> Iterator[None]:
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
         return checkpoint(partial(forward, **kwargs), *args, context_fn=lambda: contexts, **options)
 
-    size = weight_count(converted_layers(model).values()) + sum(p.numel() for p in model.parameters())
     with ExitStack() as undo:
-        for block in map(model.get_submodule, find_blocks(model) if size >= _RECOMPUTE_FROM else ()):
+        for block in _recomputed_blocks(model):
             undo.enter_context(standing_in(block, partial(run, block.forward, list(converted_layers(block).values()))))
         yield
 
 
 def backpropagate(
-    model: nn.Module, pager: Pager, names: Iterable[str], batch: Batch, loss: Callable[[Any], Tensor], watcher: Watcher
+    model: nn.Module,
+    pager: Pager,
+    names: Iterable[str],
+    batch: Batch,
+    loss: Callable[[Any], Tensor] | None,
+    watcher: Watcher,
+    overwrites: bool = False,
 ) -> None:
-    """Show `watcher` each call of the named layers, and its gradient: zeros, if the loss does not depend on it."""
+    """Show `watcher` each call of the named layers, and its gradient: zeros, if no `loss` depends on it."""
     anchor, ends = torch.zeros((), requires_grad=True), list[Tensor]()
 
     def tap(name: str, layer: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
@@ -69,13 +128,30 @@ def backpropagate(
             ends.append(end)
         return output
 
-    with ExitStack() as hooks, recomputing(model, pager), torch.enable_grad():
+    with ExitStack() as hooks, keeping_activations(model, pager, overwrites), torch.set_grad_enabled(loss is not None):
         for name in names:
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(tap, name), with_kwargs=True))
+            hooks.enter_context(_tapping(model.get_submodule(name), partial(tap, name)))
         first_pass = True
-        total = loss(batch.run(model)) + anchor
+        output = batch.run(model)
         first_pass = False
-        sum(ends, total).backward()
+        if loss is not None:
+            total = loss(output) + anchor
+            del output  # A language model's logits are large.
+            sum(ends, total).backward()
+
+
+def _tapping(layer: nn.Module, hook: Callable) -> RemovableHandle:
+    """The hook comes before the layer's own, so that it sees the very input and output of the matrix product."""
+    return layer.register_forward_hook(hook, with_kwargs=True, prepend=True)
+
+
+def _recomputed_blocks(model: nn.Module) -> list[nn.Module]:
+    size = weight_count(converted_layers(model).values()) + sum(p.numel() for p in model.parameters())
+    return [model.get_submodule(name) for name in find_blocks(model)] if size >= _RECOMPUTE_FROM else []
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 class _Tap(torch.autograd.Function):
