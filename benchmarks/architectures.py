@@ -21,7 +21,7 @@ import nomac
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny_architectures
 
-BUILD_SECONDS = 10  # of CPU time. Some default configurations take minutes to build, even with no weights.
+BUILD_SECONDS = 8  # of CPU time. Some default configurations take minutes to build, even with no weights.
 
 
 class TooSlow(BaseException):

@@ -36,6 +36,7 @@ SIZES = {
     r".*(intermediate|ffn|feedforward|feed_forward|mlp|ff).*(size|dim|size_mlp)|d_ff|dff|d_inner|n_inner": 96,
     r".*(lora_rank|state_size|d_state|chunk_size|num_queries|index_topk)": 16,
     r".*(hidden_size|hidden_dim|d_model|n_embd|embed.*(dim|size)|emb_dim|projection_dim|width)|dim|d_embed": 64,
+    r"num_filters": 8,
     r"(.*_)?(layers|n_layer|num_blocks)|depth": 2,
     r"image_size": 64,
     r"max_position_embeddings|n_positions": 512,
@@ -48,6 +49,7 @@ BLANKS = {
     "head_dim": 32,
     "num_experts_per_tok": 2,
     "n_routed_experts": 4,
+    "n_shared_experts": 1,
     "n_group": 1,
     "topk_group": 1,
     "pad_token_id": 0,
@@ -60,6 +62,7 @@ CHANGES = {
     "codegen": {"rotary_dim": 8, "n_head": 4},
     "gptj": {"rotary_dim": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "bamba": {"mamba_n_heads": 4, "attn_layer_indices": [1]},
     "mamba2": {"num_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.5, "hidden_dim": 320},
@@ -96,7 +99,7 @@ def shrunk(settings, keep):
             value = [2] * len(value)
         elif key == "depths" and value:
             value = [min(depth, 2) if isinstance(depth, int) else depth for depth in value]
-        elif key in ("hidden_sizes", "conv_dim", "tdnn_dim") and value and min(value) % 4 == 0:
+        elif key in ("hidden_sizes", "neck_hidden_sizes", "conv_dim", "tdnn_dim") and value and min(value) % 4 == 0:
             value = [max(8, size // 32 * 4) for size in value]
         elif key in ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index") and value:
             value = 1
