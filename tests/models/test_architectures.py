@@ -13,7 +13,7 @@ UNLIKE = [
     "whisper",
     "swin",
     "mobilenet_v2",
-    "clip",
+    "siglip",  # two towers, and torch's attention module
 ]
 
 

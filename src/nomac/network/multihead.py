@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nomac.network.matrix import Unreadable
 from nomac.network.stacks import Projection
+from nomac.network.views import WeightView
 
 
 class Attention(nn.Module):
@@ -30,7 +32,11 @@ class Attention(nn.Module):
 
     @property
     def in_proj_weight(self) -> Tensor:
-        return torch.cat([self.q_proj.weight, self.k_proj.weight, self.v_proj.weight])
+        weights = [self.q_proj.weight, self.k_proj.weight, self.v_proj.weight]
+        if any(isinstance(weight, WeightView) for weight in weights):
+            shape = (3 * self.embed_dim, self.embed_dim)
+            return WeightView.whole(Unreadable(), shape, weights[0].dtype, weights[0].device)
+        return torch.cat(weights)
 
     def forward(
         self,
