@@ -146,6 +146,7 @@ def _describe_run(
 
     The hardware's noise is left out. The chip has its own, and `match_hardware` finds it a little different each time.
     """
+    assert job.record.origin
     hardware = next(iter(layers.values())).hardware
     converters = (hardware.dac, hardware.adc, hardware.cells.scale, hardware.register_bits)
     data = [(batch.args, batch.kwargs, batch.labels) for batch in job.batches]
