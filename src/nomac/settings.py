@@ -75,7 +75,8 @@ class AnalogSettings(Settings):
     )
     fit_adc: bool = _option(False, "Set each ADC's range from its tile's outputs.")
     metric: Literal["kl", "hidden", "l2", "snr", "accuracy", "perplexity"] | Callable[..., Any] | None = _option(
-        None, "What greedy and tune improve. By default kl for a language model, hidden for a text classifier, else l2."
+        None,
+        "What greedy and tune improve. By default kl for logits at each token, hidden for a text classifier, else l2.",
     )
     step: float = _option(0.7, "The factor by which greedy tightens a range.", gt=0, lt=1)
     max_steps: int = _option(16, "How often greedy may tighten one range.", ge=1, le=1000)

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 import tiny
 import torch
+import transformers
 
 import nomac
 from nomac.analog import load_hardware
@@ -22,6 +23,11 @@ def history(original, **options):
 @pytest.mark.parametrize(("name", "metric"), [("bert", "hidden"), ("gpt2", "kl"), ("t5", "kl"), ("vit", "l2")])
 def test_each_kind_of_model_has_its_default(name, metric):
     assert history(tiny.build(name)) == history(tiny.build(name), metric=metric)
+
+
+def test_a_model_that_labels_each_token_keeps_kl():
+    tagger = transformers.BertForTokenClassification(tiny.build("bert").config).eval()
+    assert history(tagger) == history(tagger, metric="kl")
 
 
 def test_hidden_is_the_geometric_mean_of_the_errors_at_real_tokens():

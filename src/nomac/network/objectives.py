@@ -40,8 +40,8 @@ def has_token_logits(output: Any, batch: Batch) -> bool:
 
 
 def is_text_classifier(model: Any, batch: Batch) -> bool:
-    """Whether this is a Hugging Face text model with a head that labels or scores, and does not predict tokens."""
-    if not (_has_head(model) and "input_ids" in batch.kwargs):
+    """Whether this is a Hugging Face text model whose head answers once for a text, and not at every token."""
+    if not (_has_head(model) and "input_ids" in batch.kwargs) or "TokenClassification" in type(model).__name__:
         return False
     return not model.can_generate() and model.get_output_embeddings() is None
 
