@@ -187,7 +187,10 @@ class Residual(nn.Module):
         return self.b(x + self.a(x).flip(-1))
 
 
-@pytest.mark.parametrize(("verb", "options"), [("quantize", {}), ("calibrate", {"steps": 2})])
+@pytest.mark.parametrize(
+    ("verb", "options"),
+    [("quantize", {}), ("quantize", {"target_bits": 5, "refine": True}), ("calibrate", {"steps": 2})],
+)
 def test_changes_in_place_give_the_same_model_and_leave_the_data_alone(verb, options):
     data = copy.deepcopy(DATA)
     found, wanted = (getattr(nomac, verb)(Residual(in_place), data, **options) for in_place in (True, False))

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from nomac.errors import NomacError
+from nomac.network import sensitivity
 from nomac.network.batches import Batch, regroup, spread
-from nomac.network.gradients import backpropagate
+from nomac.network.gradients import backpropagate, try_out
 from nomac.network.job import Job
 from nomac.network.matrix import weight_count
-from nomac.network.metrics import has_logits, positions
+from nomac.network.metrics import has_logits
 from nomac.progress import track
 from nomac.settings import ShiftSettings
 from nomac.shift.costs import stored_bytes
@@ -93,33 +94,23 @@ def allocate(job: Job, layers: dict[str, ShiftLayer], settings: ShiftSettings) -
 
 
 def _harm(job: Job, layers: dict[str, ShiftLayer], seed: int) -> dict[str, float]:
-    """Each layer's part of the end-to-end error, to second order: the sum over tokens of (g . e)^2.
-
-    e is the layer's error on the float model's input, and g the gradient of a random probe of the output,
-    drawn so that its covariance is the Hessian of the KL divergence, or of the squared distance.
-    """
+    """Each layer's part of the end-to-end error, from its error on the float model's inputs."""
     harm, indices = torch.zeros(len(layers), dtype=torch.float64), {name: k for k, name in enumerate(layers)}
     generator = torch.Generator().manual_seed(seed + job.ranks.rank)
     job.pager.adopt(nn.ModuleList(layers.values()))
 
     def add(name: str, error: Tensor, gradient: Tensor) -> None:
-        harm[indices[name]] += (
-            layers[name].geometry.unfold_output(gradient * error).float().sum(1).square().sum().item()
-        )
+        unfold = layers[name].geometry.unfold_output
+        harm[indices[name]] += sensitivity.harm(unfold(error), unfold(gradient))
 
     def watch(name: str, x: Tensor, output: Tensor) -> tuple[Tensor, Callable]:
         return layers[name](x) - output, partial(add, name)
 
     def probed(batch: Batch, output: Any) -> Tensor:
-        values = positions(output, batch)
-        probe = torch.randn(values.shape, generator=generator).to(values.device)
-        if has_logits(output):
-            odds = values.detach().softmax(-1)
-            probe *= odds.sqrt()
-            probe -= odds * probe.sum(-1, keepdim=True)
-        return values.flatten() @ probe.flatten()
+        return sensitivity.probe(output, batch, generator, has_logits(output))
 
     batches = spread(regroup(job.batches, 512), _TOKENS)
+    overwrites = try_out(job.original, layers, batches[0]).overwrites
     for batch in track([batches[index] for index in job.ranks.share(len(batches))], "Measuring sensitivity"):
-        backpropagate(job.original, job.pager, layers, batch, partial(probed, batch), watch)
+        backpropagate(job.original, job.pager, layers, batch, partial(probed, batch), watch, overwrites)
     return dict(zip(layers, job.ranks.sum(harm).tolist(), strict=True))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nomac.network.batches import Batch, hold_back, regroup
-from nomac.network.gradients import recomputing
+from nomac.network.gradients import keeping_activations, try_out
 from nomac.network.job import Job
 from nomac.network.matmul import ROUGH
 from nomac.network.matrix import MatrixLayer, converted_layers
@@ -69,7 +69,7 @@ def refine(job: Job, seed: int) -> list[float]:
         own = sum(loss(job.model, held[index]).item() for index in job.ranks.share(len(held)))
         return job.ranks.sum(torch.tensor(own, dtype=torch.float64)).item() / len(held)
 
-    before = score()
+    before, overwrites = score(), try_out(job.original, layers, training[0]).overwrites
     model = replace(job.model, dict(swaps))
     fitted = [*gains.values(), *(t for s in swaps.values() for t in (s.steps, s.shifts))]
     optimizer = torch.optim.Adam(fitted, _RATE)
@@ -79,7 +79,7 @@ def refine(job: Job, seed: int) -> list[float]:
     shuffled[0].run(model)  # All ranks take the outputs' spreads from the same batch.
     for _ in track(range(_STEPS), "Refining scales"):
         optimizer.zero_grad()
-        with torch.enable_grad(), recomputing(model, job.pager):
+        with torch.enable_grad(), keeping_activations(model, job.pager, overwrites):
             loss(model, next(batches)).backward()
         job.ranks.sum_gradients(fitted)
         optimizer.step()
