@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 import nomac
 from nomac.analog import load_hardware
-from nomac.network import readers
-from nomac.network.pretrained import load_pretrained
+from nomac.data import readers
+from nomac.model.pretrained import load_pretrained
 
 CHIPS = 3
 DEVICES_ALONE = load_hardware("ideal").changed(device={"kind": "pcm"}, cells={"drift_compensation": True})

@@ -11,8 +11,8 @@ import torch
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from nomac.analog.circuit import effective_conductances
-from nomac.analog.hardware import Wires
+from nomac.analog.hardware.config import Wires
+from nomac.analog.simulator.circuit import effective_conductances
 
 SIZE = 512
 WIRES = Wires(word_line=0.35, bit_line=0.35, driver=10, sense=10)

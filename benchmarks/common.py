@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import initialization
 
-from nomac.network.metrics import main_output
+from nomac.fit.metrics import main_output
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 SMOLLM_360 = "HuggingFaceTB/SmolLM2-360M"

@@ -21,7 +21,7 @@ from transformers import initialization
 
 import nomac
 from nomac.analog import load_hardware
-from nomac.network.device import choose_device
+from nomac.runtime.device import choose_device
 
 UNCACHED_BYTES = 2**28  # several times an H100's second-level cache
 

@@ -12,10 +12,10 @@ from common import DISTILBERT, GPT2, NOMAC, RESNET, SMOLLM, VIT, Results, parser
 from torch import nn
 
 import nomac
-from nomac.network import readers
-from nomac.network.batches import batches_of
-from nomac.network.metrics import main_output
-from nomac.network.pretrained import load_pretrained, load_processor
+from nomac.data import readers
+from nomac.data.batches import batches_of
+from nomac.fit.metrics import main_output
+from nomac.model.pretrained import load_pretrained, load_processor
 
 tiny = runpy.run_path(str(Path(__file__).parents[1] / "tests/tiny.py"))
 

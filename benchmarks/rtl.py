@@ -14,16 +14,16 @@ from common import SMOLLM, Results, parser
 
 import nomac
 from nomac.cli.rtl import real_layer
-from nomac.rtl.compare import MULTIPLIERS
-from nomac.rtl.core import Core
-from nomac.rtl.cost import best_mapping, mapped_cost
-from nomac.rtl.design import Design
-from nomac.rtl.energy import cycle_energy
-from nomac.rtl.engine import Decoder
-from nomac.rtl.liberty import Library
-from nomac.rtl.liberty.files import find_files
-from nomac.rtl.switching import Workload, simulate
-from nomac.rtl.weights import IntegerWeights, ShiftWeights
+from nomac.rtl.design.config import Design
+from nomac.rtl.design.core import Core
+from nomac.rtl.design.engine import Decoder
+from nomac.rtl.design.weights import IntegerWeights, ShiftWeights
+from nomac.rtl.flow.compare import MULTIPLIERS
+from nomac.rtl.flow.cost import best_mapping, mapped_cost
+from nomac.rtl.flow.energy import cycle_energy
+from nomac.rtl.flow.liberty import Library
+from nomac.rtl.flow.liberty.files import find_files
+from nomac.rtl.flow.switching import Workload, simulate
 from nomac.shift.format import Format
 
 LAYER = "model.layers.15.mlp.up_proj"

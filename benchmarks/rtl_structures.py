@@ -19,13 +19,13 @@ from common import Results, parser
 from scipy.optimize import minimize_scalar
 from scipy.spatial import KDTree
 
-from nomac.rtl.core import Core, register
-from nomac.rtl.cost import best_mapping
-from nomac.rtl.design import Design
-from nomac.rtl.digits import cheapest
-from nomac.rtl.engine import Decoder
-from nomac.rtl.liberty import Library
-from nomac.rtl.weights import IntegerWeights, ShiftWeights
+from nomac.rtl.design.config import Design
+from nomac.rtl.design.core import Core, register
+from nomac.rtl.design.digits import cheapest
+from nomac.rtl.design.engine import Decoder
+from nomac.rtl.design.weights import IntegerWeights, ShiftWeights
+from nomac.rtl.flow.cost import best_mapping
+from nomac.rtl.flow.liberty import Library
 from nomac.shift.format import BLOCK, LATTICES, PAIRS, Format
 
 ONE, TWO = ShiftWeights(Format("pot3", 1)), ShiftWeights()

@@ -16,8 +16,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import nomac
-from nomac.network import readers
-from nomac.network.pretrained import load_pretrained
+from nomac.data import readers
+from nomac.model.pretrained import load_pretrained
 
 MAIN = {
     "geo, no data": {"method": "geo", "samples": 0},

@@ -35,8 +35,8 @@ from torch import nn
 
 import nomac
 from nomac.analog import load_hardware
-from nomac.network import readers
-from nomac.network.pretrained import load_pretrained
+from nomac.data import readers
+from nomac.model.pretrained import load_pretrained
 
 UNCACHED_BYTES = 2**28  # of weights to go through before one is used again
 TOKENS = 64

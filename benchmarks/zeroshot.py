@@ -14,7 +14,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from safetensors.torch import load_file
 
 import nomac
-from nomac.network.pretrained import load_pretrained, load_processor
+from nomac.model.pretrained import load_pretrained, load_processor
 
 TASKS = ("winogrande", "piqa", "arc_easy")
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import nomac
 from nomac.analog import Bench, TileName, load_hardware, match_hardware
-from nomac.network.sampling import sample_text
+from nomac.data.sampling import sample_text
 
 # What a data sheet would say. The noise of `standard` is only a placeholder here.
 DATA_SHEET = load_hardware("standard").changed(tile={"rows": 512, "columns": 4096})

@@ -113,7 +113,7 @@ def install():
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
 
-    from nomac.network import device
+    from nomac.runtime import device
 
     backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     # torch.tensor(..., device=) copies with all modes switched off.

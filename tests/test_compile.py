@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nomac
-from nomac.shift.fusion import FuseLayers
+from nomac.decoding.fusion import FuseLayers
 
 
 @pytest.mark.parametrize("kind", ["linear", "convolution"])

@@ -13,9 +13,9 @@ from scipy import stats
 from torch import nn
 
 import nomac
+from nomac.data.batches import batches_of
 from nomac.evaluation import intervals
-from nomac.network import metrics
-from nomac.network.batches import batches_of
+from nomac.fit import metrics
 
 FIGURES = {"perplexity", "accuracy", "kl", "agreement", "l2"}
 BERT = {

@@ -10,7 +10,7 @@ from tiny import QUIET
 from torch import nn
 
 import nomac
-from nomac.network.matrix import converted_layers
+from nomac.model.matrix import converted_layers
 
 
 def test_what_a_tool_cannot_reproduce_is_refused_with_the_reason(tmp_path):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
 from nomac.analog import load_hardware
-from nomac.network.metrics import main_output
+from nomac.fit.metrics import main_output
 from nomac.shift.format import PackedMatrix, Pairs, pack
 
 WORDS = ["the", "a", "film", "is", "was", "good", "bad", "very", "not", "and", "café", "电影", ".", ","]
@@ -161,7 +161,7 @@ def dying_in_block(index, rank=0):
     return f"""
 import os
 from nomac.cli import main
-from nomac.network.journal import Journal
+from nomac.fit.journal import Journal
 
 def layers(self, step, make, empty, layers=Journal.layers):
     dies = step.endswith("-{index}") and self.ranks.rank == {rank}

@@ -13,9 +13,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import nomac
-from nomac.network.batches import tensors_in
-from nomac.network.blocks import find_blocks
-from nomac.network.matrix import converted_layers, weight_count
+from nomac.model.blocks import find_blocks
+from nomac.model.matrix import converted_layers, weight_count
+from nomac.runtime.trees import tensors_in
 
 # A model type is built with the first of these heads that it has.
 HEADS = (

@@ -12,7 +12,7 @@ import torch
 
 import nomac
 from nomac.decoding import compile_decoding
-from nomac.network.pretrained import load_pretrained
+from nomac.model.pretrained import load_pretrained
 
 
 def build(name, kind):

@@ -5,8 +5,8 @@ No tool ships this. It shows how much of `joint`'s lead is the preconditioner's 
 
 import torch
 
-from nomac.network import job
-from nomac.network.matrix import weight_of
+from nomac.fit import job
+from nomac.model.matrix import weight_of
 from nomac.settings import ShiftSettings
 from nomac.shift.convert import stages
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nomac import forks
+from nomac.runtime import forks
 
 if TYPE_CHECKING:
     from nomac.analog.convert import calibrate, configure

@@ -13,18 +13,19 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, TypeAdapter, Val
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from nomac.analog.hardware import Hardware
+from nomac.analog.hardware.config import Hardware
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError, validating
 from nomac.files import check_folder, new_folder
-from nomac.network import description, identity, mapped, pretrained
-from nomac.network.defaults import usual_defaults
-from nomac.network.differences import differences
-from nomac.network.journal import journal_of
-from nomac.network.matrix import converted_layers, is_matrix
-from nomac.network.pretrained import MANIFEST
-from nomac.network.surgery import mark_converted, replace, working_copy
+from nomac.fit.journal import journal_of
+from nomac.model import description, identity, pretrained
+from nomac.model.differences import differences
+from nomac.model.matrix import converted_layers, is_matrix
+from nomac.model.pretrained import MANIFEST
+from nomac.model.surgery import mark_converted, replace, working_copy
 from nomac.record import Record, record_of
+from nomac.runtime import mapped
+from nomac.runtime.defaults import usual_defaults
 from nomac.shift.layer import ShiftLayer
 
 FORMAT = 1

@@ -15,10 +15,10 @@ from nomac.analog.exports.spice import export_spice
 from nomac.errors import NomacError
 from nomac.files import new_folder
 from nomac.float_export import export_transformers
-from nomac.network import pretrained
-from nomac.network.defaults import usual_defaults
-from nomac.network.matrix import find_layer
+from nomac.model import pretrained
+from nomac.model.matrix import find_layer
 from nomac.record import record_of
+from nomac.runtime.defaults import usual_defaults
 from nomac.settings import ExportForm
 
 _TARGETS = {"memory": "shift"} | dict.fromkeys(("registers", "aihwkit", "aihwkit-lightning", "spice"), "analog")
@@ -83,7 +83,7 @@ def _export_memory(model: nn.Module, path: Path, name: str | None, x: torch.Tens
     name, layer = find_layer(model, name)
     if layer.geometry.groups > 1:
         raise NomacError(f"Layer {name!r} is a grouped convolution, and the engine runs one matrix.")
-    from nomac.rtl.memory import export_memory  # needs the rtl extra
+    from nomac.rtl.design.memory import export_memory  # needs the rtl extra
 
     integers = layer.random_integers(8) if x is None else layer.integers(x)
     with new_folder(path) as folder:

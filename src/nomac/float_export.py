@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from nomac.errors import NomacError, first_line
-from nomac.network import description, hub
-from nomac.network.differences import Difference, differences, nearly_equal
-from nomac.network.matrix import MatrixLayer, converted_layers, geometry_of, is_matrix, weight_of
-from nomac.network.pretrained import is_pretrained
-from nomac.network.surgery import evaluating, working_copy
+from nomac.model import description, hub
+from nomac.model.differences import Difference, differences, nearly_equal
+from nomac.model.matrix import MatrixLayer, converted_layers, geometry_of, is_matrix, weight_of
+from nomac.model.pretrained import is_pretrained
+from nomac.model.surgery import evaluating, working_copy
 from nomac.record import record_of
 
 _RESCALED = "layers_are_rescaled"

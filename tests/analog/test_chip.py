@@ -6,7 +6,7 @@ import torch
 
 import nomac
 from nomac.analog import Bench, SimulatedChip, load_hardware, match_hardware
-from nomac.network.matrix import converted_layers
+from nomac.model.matrix import converted_layers
 
 TILES = load_hardware("standard").changed(tile={"rows": 32, "columns": 64})
 HIDDEN = TILES.changed(noise={"output": 0.2})

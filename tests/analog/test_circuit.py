@@ -8,9 +8,9 @@ import torch
 
 import nomac
 from nomac.analog import load_hardware
-from nomac.analog.circuit import effective_conductances
 from nomac.analog.exports.spice import netlist
-from nomac.analog.hardware import Wires
+from nomac.analog.hardware.config import Wires
+from nomac.analog.simulator.circuit import effective_conductances
 
 needs_ngspice = pytest.mark.skipif(not shutil.which("ngspice"), reason="ngspice is not installed")
 

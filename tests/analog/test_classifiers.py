@@ -9,8 +9,8 @@ import transformers
 
 import nomac
 from nomac.analog import load_hardware
-from nomac.network.batches import Batch
-from nomac.network.objectives import giving_hidden_states, hidden_metric
+from nomac.data.batches import Batch
+from nomac.fit.objectives import giving_hidden_states, hidden_metric
 
 NOISY = load_hardware("standard").changed(noise={"output": 0.15}, tile={"rows": 32, "columns": 24})
 

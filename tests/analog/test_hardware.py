@@ -5,8 +5,8 @@ import torch
 
 import nomac
 from nomac.analog import Device, Noise, load_hardware
-from nomac.analog.devices import Hermes
-from nomac.analog.hardware import PRESETS
+from nomac.analog.hardware.config import PRESETS
+from nomac.analog.hardware.devices import Hermes
 
 DAY = 86_400
 

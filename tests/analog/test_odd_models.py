@@ -7,9 +7,9 @@ from torch import nn
 
 import nomac
 from nomac.analog import convert
-from nomac.network import gradients
-from nomac.network.batches import Batch
-from nomac.network.matrix import converted_layers
+from nomac.data.batches import Batch
+from nomac.fit import gradients
+from nomac.model.matrix import converted_layers
 
 DATA = tiny.vectors(32, batches=3)
 

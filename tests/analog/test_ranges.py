@@ -8,8 +8,8 @@ from torch import nn
 
 import nomac
 from nomac.analog import load_hardware
-from nomac.analog.distributions import draw_fitted
-from nomac.network.matrix import converted_layers
+from nomac.analog.ranges.distributions import draw_fitted
+from nomac.model.matrix import converted_layers
 
 NOISY = load_hardware("standard").changed(noise={"output": 0.15}, tile={"rows": 32, "columns": 32})
 

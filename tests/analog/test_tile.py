@@ -8,7 +8,7 @@ from torch import nn
 import nomac
 from nomac.analog import Noise, load_hardware
 from nomac.analog.layer import AnalogLayer
-from nomac.analog.tiling import split
+from nomac.analog.simulator.tiling import split
 
 STANDARD = load_hardware("standard")
 

@@ -9,7 +9,7 @@ import nomac
 from nomac.analog import load_hardware
 from nomac.analog.kernels import gpu as tiles
 from nomac.analog.layer import AnalogLayer
-from nomac.network import gpu as shared
+from nomac.numerics import gpu as shared
 from nomac.shift.format import Format
 from nomac.shift.kernels import Inputs, gpu_search
 from nomac.shift.kernels import gpu as packed

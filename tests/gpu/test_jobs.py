@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 import nomac
 from nomac.analog import SimulatedChip, load_hardware
 from nomac.cli import app
-from nomac.network import gradients, paging
+from nomac.fit import gradients
+from nomac.model import paging
 from nomac.shift.kernels import gpu_search
 
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "head_dim": 4}

@@ -15,11 +15,11 @@ from torch import nn
 import nomac
 from nomac.analog import load_hardware
 from nomac.analog.layer import AnalogLayer
-from nomac.network.precondition import Preconditioner
+from nomac.numerics.precondition import Preconditioner
 from nomac.shift import reference
 from nomac.shift.format import LATTICES, Format, activation_limit
-from nomac.shift.joint import Solver
 from nomac.shift.kernels import gpu as packed
+from nomac.shift.solvers.joint import Solver
 
 STANDARD = load_hardware("standard").changed(tile={"rows": 40, "columns": 24})
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import nomac
 from nomac.analog import Hardware
-from nomac.network.matrix import converted_layers
+from nomac.model.matrix import converted_layers
 
 
 def reloaded(model, folder, skeleton=None):

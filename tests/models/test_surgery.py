@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import nomac
-from nomac.network.matrix import converted_layers
-from nomac.network.multihead import Attention
+from nomac.model.matrix import converted_layers
+from nomac.model.multihead import Attention
 
 DATA = tiny.vectors(batches=2)
 

@@ -7,7 +7,7 @@ from aihwkit.inference.noise.hermes import HermesNoiseModel
 from aihwkit.inference.noise.reram import ReRamCMONoiseModel, ReRamWan2022NoiseModel
 
 from nomac.analog import Noise
-from nomac.analog.devices import CmoReram, Hermes, Pcm, SingleHermes, WanReram
+from nomac.analog.hardware.devices import CmoReram, Hermes, Pcm, SingleHermes, WanReram
 
 DAY = 86_400
 

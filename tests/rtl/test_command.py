@@ -15,9 +15,9 @@ import nomac
 from nomac.cli import app
 from nomac.cli.rtl import real_layer
 from nomac.errors import NomacError
-from nomac.rtl import compare
-from nomac.rtl.memory import export_memory
-from nomac.rtl.weights import IntegerWeights
+from nomac.rtl.design.memory import export_memory
+from nomac.rtl.design.weights import IntegerWeights
+from nomac.rtl.flow import compare
 
 SMALL = ("--bits", "2", "--bases", "1", "--act-bits", "2", "--width", "64", "--tokens", "1", "--no-hadamard")
 

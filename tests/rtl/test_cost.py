@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from rtl import toy_library as toy
 
-from nomac.rtl.compare import caveats
-from nomac.rtl.core import Core, CoreShape
-from nomac.rtl.cost import best_mapping, mapped_cost
-from nomac.rtl.energy import cycle_energy
-from nomac.rtl.liberty import Library
-from nomac.rtl.switching import Workload, simulate
-from nomac.rtl.synthesis import mapped
-from nomac.rtl.timing import Timing
-from nomac.rtl.weights import ShiftWeights
+from nomac.rtl.design.core import Core, CoreShape
+from nomac.rtl.design.weights import ShiftWeights
+from nomac.rtl.flow.compare import caveats
+from nomac.rtl.flow.cost import best_mapping, mapped_cost
+from nomac.rtl.flow.energy import cycle_energy
+from nomac.rtl.flow.liberty import Library
+from nomac.rtl.flow.switching import Workload, simulate
+from nomac.rtl.flow.synthesis import mapped
+from nomac.rtl.flow.timing import Timing
 
 SHAPE = CoreShape(ShiftWeights().recoding, lanes=4, operand_bits=4, sum_bits=12)
 

@@ -3,8 +3,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from nomac.rtl.digits import positional
-from nomac.rtl.weights import ShiftWeights
+from nomac.rtl.design.digits import positional
+from nomac.rtl.design.weights import ShiftWeights
 from nomac.shift.format import LATTICES, Format
 
 

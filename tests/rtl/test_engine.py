@@ -9,13 +9,13 @@ import torch
 from rtl.support import assert_lint_clean, assert_passes, hard_matrix, hard_vectors, run_testbench, write
 
 from nomac.errors import NomacError
-from nomac.network.precondition import Preconditioner
-from nomac.rtl.design import Design
-from nomac.rtl.engine import Engine
-from nomac.rtl.memory import export_memory, simulation
+from nomac.numerics.precondition import Preconditioner
+from nomac.rtl.design.config import Design
+from nomac.rtl.design.engine import Engine
+from nomac.rtl.design.memory import export_memory, simulation
+from nomac.rtl.design.verilog import to_verilog
+from nomac.rtl.design.weights import IntegerWeights, ShiftWeights
 from nomac.rtl.programs import yosys
-from nomac.rtl.verilog import to_verilog
-from nomac.rtl.weights import IntegerWeights, ShiftWeights
 from nomac.shift.format import Format
 from nomac.shift.reference import accumulate
 

@@ -8,10 +8,10 @@ from rtl import toy_library as toy
 from rtl.toy_library import TEXT, arc, cell, energy, input_pin, leakage, output_pin
 
 from nomac.errors import NomacError
-from nomac.rtl.energy import Switching, cycle_energy, leakage_power
-from nomac.rtl.liberty import Library, logic
-from nomac.rtl.synthesis import Gate, Netlist
-from nomac.rtl.timing import Timing
+from nomac.rtl.flow.energy import Switching, cycle_energy, leakage_power
+from nomac.rtl.flow.liberty import Library, logic
+from nomac.rtl.flow.synthesis import Gate, Netlist
+from nomac.rtl.flow.timing import Timing
 
 RING_PERIOD = 0.140 + 0.120 + 0.120 + 0.050
 # Each edge takes C V^2 / 2, and 1 fJ more if a cell drives it.

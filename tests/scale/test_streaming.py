@@ -14,9 +14,11 @@ import nomac
 from nomac import checkpoint
 from nomac.analog import load_hardware
 from nomac.cli.convert import convert as run_command
-from nomac.network import gradients, mapped, paging
-from nomac.network.journal import Journal
-from nomac.network.statistics import Moments
+from nomac.fit import gradients
+from nomac.fit.journal import Journal
+from nomac.fit.statistics import Moments
+from nomac.model import paging
+from nomac.runtime import mapped
 
 JOBS = [
     (nomac.quantize, {}),

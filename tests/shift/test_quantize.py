@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import nomac
-from nomac.network.matrix import converted_layers
+from nomac.model.matrix import converted_layers
 from nomac.shift import reference
 
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 
-from nomac.shift import orp
-from nomac.shift.budget import DECIBELS
 from nomac.shift.format import LATTICES, Format
-from nomac.shift.joint import Solver
+from nomac.shift.solvers import orp
+from nomac.shift.solvers.budget import DECIBELS
+from nomac.shift.solvers.joint import Solver
 
 
 def gaussian(rows, width, seed=0):

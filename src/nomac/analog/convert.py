@@ -8,27 +8,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from nomac.analog.bench import Bench
-from nomac.analog.chip import Chip
-from nomac.analog.conditioning import InputSample, choose
-from nomac.analog.diagnostics import diagnose
-from nomac.analog.greedy import greedy, judge_for_greedy
-from nomac.analog.hardware import Hardware, HardwareLike, load_hardware
+from nomac.analog.chip.bench import Bench
+from nomac.analog.chip.interface import Chip
+from nomac.analog.hardware.config import Hardware, HardwareLike, load_hardware
 from nomac.analog.layer import AnalogLayer
 from nomac.analog.moving import hardware_totals, move
-from nomac.analog.rules import RangeRule
-from nomac.analog.tiling import check_tile_count
-from nomac.analog.tune import judge_for_tune, tune
+from nomac.analog.ranges.conditioning import InputSample, choose
+from nomac.analog.ranges.diagnostics import diagnose
+from nomac.analog.ranges.greedy import greedy, judge_for_greedy
+from nomac.analog.ranges.rules import RangeRule
+from nomac.analog.ranges.tune import judge_for_tune, tune
+from nomac.analog.simulator.tiling import check_tile_count
+from nomac.data.batches import regroup, spread
+from nomac.data.calibration import Data
 from nomac.errors import NomacError, validating
-from nomac.network.batches import regroup, spread
-from nomac.network.calibration import Data
-from nomac.network.defaults import usual_defaults
-from nomac.network.job import Job, Model, start
-from nomac.network.matrix import converted_layers, geometry_of
-from nomac.network.replay import Replay
-from nomac.network.statistics import observing
+from nomac.fit.job import Job, Model, start
+from nomac.fit.replay import Replay
+from nomac.fit.statistics import observing
+from nomac.model.matrix import converted_layers, geometry_of
 from nomac.progress import track
 from nomac.record import record_of
+from nomac.runtime.defaults import usual_defaults
 from nomac.settings import AnalogSettings
 from nomac.summary import some_of
 

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nomac.analog.bank import Bank, kernels_for
-from nomac.analog.chip import Chip, TileName
-from nomac.analog.hardware import Hardware
+from nomac.analog.chip.interface import Chip, TileName
+from nomac.analog.hardware.config import Hardware
+from nomac.analog.hardware.noise import key_of
 from nomac.analog.kernels import Work
-from nomac.analog.noise import key_of
-from nomac.analog.registers import rounded
-from nomac.analog.tiling import Tile, lay_out, widest_overlapped
+from nomac.analog.simulator.bank import Bank, kernels_for
+from nomac.analog.simulator.registers import rounded
+from nomac.analog.simulator.tiling import Tile, lay_out, widest_overlapped
 from nomac.errors import NomacError
-from nomac.network.matmul import ROUGH
-from nomac.network.matrix import MatrixLayer, bias_of, weight_of
-from nomac.network.precondition import Preconditioner
+from nomac.model.matrix import MatrixLayer, bias_of, weight_of
+from nomac.numerics.matmul import ROUGH
+from nomac.numerics.precondition import Preconditioner
 
 _CPU = torch.device("cpu")
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from nomac.analog.hardware import Hardware, TileSize
+from nomac.analog.hardware.config import Hardware, TileSize
 from nomac.analog.layer import AnalogLayer
-from nomac.analog.tiling import check_tile_count
-from nomac.network.matrix import converted_layers
+from nomac.analog.simulator.tiling import check_tile_count
+from nomac.model.matrix import converted_layers
 from nomac.record import record_of
 
 _RANGES = ("input_range", "adc_range", "column_top")

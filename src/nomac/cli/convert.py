@@ -13,11 +13,11 @@ def convert(verb: str, output: Path, as_json: bool, *args: Any, work_dir: Path |
     """Convert through a work folder, save the model and print its summary."""
     import nomac
     from nomac.checkpoint import check_output
-    from nomac.network.device import choose_device
-    from nomac.network.journal import journal_of
-    from nomac.network.mapped import keep_heap
-    from nomac.network.ranks import ALONE, join
+    from nomac.fit.journal import journal_of
     from nomac.record import record_of
+    from nomac.runtime.device import choose_device
+    from nomac.runtime.mapped import keep_heap
+    from nomac.runtime.ranks import ALONE, join
     from nomac.summary import describe
 
     check_output(output)

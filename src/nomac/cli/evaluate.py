@@ -25,10 +25,10 @@ def evaluate(
     """Measure perplexity or accuracy, and the distance from the float model. Both run in float32."""
     from nomac.analog import load_hardware
     from nomac.checkpoint import load_with_original, read_manifest
+    from nomac.data import readers
     from nomac.evaluation import measure
     from nomac.evaluation.display import table
-    from nomac.network import readers
-    from nomac.network.device import choose_device
+    from nomac.runtime.device import choose_device
 
     readers.check_path(data)
     choose_device(device)

@@ -21,7 +21,7 @@ def export(
     import torch
 
     import nomac
-    from nomac.network.readers.tables import read_numbers
+    from nomac.data.readers.tables import read_numbers
 
     x = torch.tensor(read_numbers(input, ("input",))[0]) if input else None
     nomac.export(nomac.load(folder), to, output, layer=layer, tile=tile, input=x, register_bits=register_bits)

@@ -34,8 +34,8 @@ def generate(
 
     import nomac
     from nomac.decoding import compile_decoding
-    from nomac.network.device import choose_device
-    from nomac.network.pretrained import context_length, require_processor
+    from nomac.model.pretrained import context_length, require_processor
+    from nomac.runtime.device import choose_device
 
     if not math.isfinite(temperature):
         raise NomacError(f"--temperature must be a finite number, not {temperature}.")

@@ -9,8 +9,8 @@ from nomac.cli.options import Json, Output, show
 from nomac.errors import NomacError
 
 if TYPE_CHECKING:
-    from nomac.rtl.compare import Activity
-    from nomac.rtl.design import Design
+    from nomac.rtl.design.config import Design
+    from nomac.rtl.flow.compare import Activity
     from nomac.shift.format import Format
 
 _FILES = {"engine.v", "core.v", "design.json"}
@@ -49,14 +49,14 @@ def rtl(
     """Write a shift-and-add engine as Verilog, and cost its core against multipliers."""
     import nomac
     from nomac.files import check_folder, new_folder
-    from nomac.rtl import compare as comparison
-    from nomac.rtl.core import Core
-    from nomac.rtl.design import Design
-    from nomac.rtl.engine import Engine
-    from nomac.rtl.liberty import Library
+    from nomac.rtl.design.config import Design
+    from nomac.rtl.design.core import Core
+    from nomac.rtl.design.engine import Engine
+    from nomac.rtl.design.verilog import to_verilog
+    from nomac.rtl.design.weights import ShiftWeights
+    from nomac.rtl.flow import compare as comparison
+    from nomac.rtl.flow.liberty import Library
     from nomac.rtl.programs import NO_ICARUS, has_icarus
-    from nomac.rtl.verilog import to_verilog
-    from nomac.rtl.weights import ShiftWeights
 
     if (model is None) != (data is None) or (layer and not model):
         raise NomacError("--model and --data go together, and --layer needs both.")
@@ -115,8 +115,8 @@ def _check_inputs_are_elsewhere(output: Path, inputs: list[Path | None]) -> None
 
 def _format(bits: int | None, bases: int | None, lattice: str | None) -> Format:
     from nomac.settings import ShiftSettings
-    from nomac.shift.fitting import format_for
     from nomac.shift.format import LATTICES, Format
+    from nomac.shift.solvers.fitting import format_for
 
     if lattice is not None and lattice not in LATTICES:
         raise NomacError(f"There is no lattice {lattice!r}. Choose from {', '.join(LATTICES)}.")
@@ -130,9 +130,9 @@ def _gaussian(design: Design) -> Activity:
     """What a layer's weights and inputs come close to after the Hadamard step."""
     import torch
 
-    from nomac.rtl.switching import TILES, TOKENS
+    from nomac.rtl.flow.switching import TILES, TOKENS
     from nomac.shift.format import activation_limit
-    from nomac.shift.joint import Solver
+    from nomac.shift.solvers.joint import Solver
 
     width, generator = TILES * design.lanes, torch.Generator().manual_seed(0)
     weight, x = (torch.randn(rows, width, generator=generator) for rows in (TILES, TOKENS))
@@ -142,8 +142,8 @@ def _gaussian(design: Design) -> Activity:
 
 def real_layer(model: Any, name: str | None, data: Path) -> tuple[str, int, Activity]:
     """A layer's name, its activations' bits, and its weights with its inputs on one sample of `data`."""
-    from nomac.network import readers
-    from nomac.network.matrix import find_layer
+    from nomac.data import readers
+    from nomac.model.matrix import find_layer
     from nomac.shift.layer import ShiftLayer
 
     name, layer = find_layer(model, name)

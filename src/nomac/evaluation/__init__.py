@@ -15,26 +15,26 @@ import numpy as np
 import torch
 from torch import nn
 
-from nomac.analog.chip import Chip
+from nomac.analog.chip.interface import Chip
 from nomac.analog.convert import configured, hardware_of
-from nomac.analog.hardware import HardwareLike
+from nomac.analog.hardware.config import HardwareLike
 from nomac.analog.layer import AnalogLayer
 from nomac.checkpoint import reference_mismatch
+from nomac.data import readers
+from nomac.data.batches import Batch, batches_of
+from nomac.data.calibration import Data
 from nomac.errors import NomacError
 from nomac.evaluation import intervals
 from nomac.evaluation.intervals import Sums
 from nomac.evaluation.scoring import FIGURES, Findings, Scorer, uncompiled, why_not_causal
-from nomac.network import readers
-from nomac.network.batches import Batch, batches_of
-from nomac.network.calibration import Data
-from nomac.network.defaults import usual_defaults
-from nomac.network.device import choose_device
-from nomac.network.outputs import Kind
-from nomac.network.paging import Pager
-from nomac.network.pretrained import is_causal
-from nomac.network.ranks import ALONE, Ranks, join
-from nomac.network.surgery import evaluating
+from nomac.fit.outputs import Kind
+from nomac.model.paging import Pager
+from nomac.model.pretrained import is_causal
+from nomac.model.surgery import evaluating
 from nomac.record import Record
+from nomac.runtime.defaults import usual_defaults
+from nomac.runtime.device import choose_device
+from nomac.runtime.ranks import ALONE, Ranks, join
 
 _MOST_SEEDS = 10_000
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nomac.data.batches import Batch, batches_of
 from nomac.errors import NomacError
 from nomac.evaluation.intervals import Sums
-from nomac.network.answers import grade, has_decoder, token_surprises
-from nomac.network.batches import Batch, batches_of
-from nomac.network.metrics import position_errors
-from nomac.network.outputs import Head, Kind, Meaning, are_probabilities, meaning_of, scores_of
-from nomac.network.paging import Pager
-from nomac.network.pretrained import is_causal, is_pretrained
+from nomac.fit.answers import grade, has_decoder, token_surprises
+from nomac.fit.metrics import position_errors
+from nomac.fit.outputs import Head, Kind, Meaning, are_probabilities, meaning_of, scores_of
+from nomac.model.paging import Pager
+from nomac.model.pretrained import is_causal, is_pretrained
 from nomac.progress import track
 
 FIGURES = ("perplexity", "accuracy", "float_perplexity", "float_accuracy", "kl", "agreement", "l2")

@@ -10,18 +10,18 @@ import torch
 from torch import nn
 
 from nomac import evaluation
-from nomac.analog.hardware import Hardware
+from nomac.analog.hardware.config import Hardware
 from nomac.checkpoint import load_with_original, read_manifest
+from nomac.data import readers
+from nomac.data.batches import Batch, batches_of
+from nomac.data.sampling import sample_text
 from nomac.errors import NomacError
-from nomac.network import readers
-from nomac.network.batches import Batch, batches_of
-from nomac.network.device import choose_device
-from nomac.network.identity import tensor_digest
-from nomac.network.paging import Pager
-from nomac.network.pretrained import context_length
-from nomac.network.sampling import sample_text
+from nomac.model.identity import tensor_digest
+from nomac.model.paging import Pager
+from nomac.model.pretrained import context_length
 from nomac.record import Record
 from nomac.report.privacy import folder_names
+from nomac.runtime.device import choose_device
 
 _AGES = (1, 3600, 86_400, 2 * 86_400, 30 * 86_400, 365 * 86_400)
 _SEEDS = 2

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from nomac.analog.diagnostics import HISTOGRAM_EDGES
+from nomac.analog.ranges.diagnostics import HISTOGRAM_EDGES
 
 # Each map's key, its title, and the values at the good and the bad end of its colours.
 MAPS = (("snr", "SNR", "30 dB", "0 dB"), ("clipped", "Inputs clipped", "0.001%", "30%"))

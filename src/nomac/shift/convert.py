@@ -8,20 +8,20 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from nomac.data.calibration import Data
 from nomac.errors import NomacError, validating
-from nomac.network.calibration import Data
-from nomac.network.defaults import usual_defaults
-from nomac.network.job import Job, Model, start
-from nomac.network.matrix import geometry_of
-from nomac.network.statistics import Moments, observing
+from nomac.fit.job import Job, Model, start
+from nomac.fit.statistics import Moments, observing
+from nomac.model.matrix import geometry_of
 from nomac.progress import track
+from nomac.runtime.defaults import usual_defaults
 from nomac.settings import ShiftSettings
 from nomac.shift import costs, multiplications
-from nomac.shift.budget import allocate, check_target
-from nomac.shift.fitting import Fitting, format_for
 from nomac.shift.format import LARGEST_WIDTH
 from nomac.shift.layer import ShiftLayer
-from nomac.shift.refine import refine
+from nomac.shift.solvers.budget import allocate, check_target
+from nomac.shift.solvers.fitting import Fitting, format_for
+from nomac.shift.solvers.refine import refine
 from nomac.summary import some_of
 
 Fittings = Iterator[tuple[list[str], Fitting]]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from nomac.network.matrix import weight_count
+from nomac.model.matrix import weight_count
 from nomac.shift.layer import ShiftLayer
 
 

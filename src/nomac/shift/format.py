@@ -19,7 +19,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from nomac.network.jit import kernel
+from nomac.runtime.jit import kernel
 
 BLOCK = 32
 PAIRS = BLOCK // 2

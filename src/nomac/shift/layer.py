@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nomac.network.defaults import usual_defaults
-from nomac.network.device import gpu_kernels
-from nomac.network.matrix import MatrixLayer, bias_of, weight_of
-from nomac.network.precondition import Preconditioner
+from nomac.model.matrix import MatrixLayer, bias_of, weight_of
+from nomac.numerics.precondition import Preconditioner
+from nomac.runtime.defaults import usual_defaults
+from nomac.runtime.device import gpu_kernels
 from nomac.shift.format import GROUP, Format, PackedMatrix, activation_limit, padded_width
 from nomac.shift.kernels import Inputs, cpu
 

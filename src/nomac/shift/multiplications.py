@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nomac.network.batches import Batch, tensors_in
-from nomac.network.matrix import converted_layers, geometry_of, is_matrix
-from nomac.network.operators import OperatorMode
+from nomac.data.batches import Batch
+from nomac.model.matrix import converted_layers, geometry_of, is_matrix
+from nomac.runtime.operators import OperatorMode
+from nomac.runtime.trees import tensors_in
 from nomac.shift.layer import ShiftLayer
 
 aten = torch.ops.aten

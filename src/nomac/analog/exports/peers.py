@@ -11,8 +11,8 @@ from nomac.analog.convert import hardware_of
 from nomac.analog.layer import AnalogLayer
 from nomac.errors import NomacError
 from nomac.files import new_file
-from nomac.network.differences import hooks_of
-from nomac.network.matrix import converted_layers
+from nomac.model.differences import hooks_of
+from nomac.model.matrix import converted_layers
 from nomac.record import record_of
 
 # A safetensors file starts with its header's length and its metadata, whose keys come in any order.

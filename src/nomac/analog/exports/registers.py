@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from nomac.analog.convert import configured, hardware_of
 from nomac.analog.layer import AnalogLayer
-from nomac.analog.programming import targets_for
-from nomac.analog.registers import to_fixed
+from nomac.analog.simulator.programming import targets_for
+from nomac.analog.simulator.registers import to_fixed
 from nomac.files import new_folder
-from nomac.network.matrix import converted_layers
+from nomac.model.matrix import converted_layers
 
 DEFAULT_BITS = 16
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from nomac.analog.circuit import effective_conductances
-from nomac.analog.hardware import Wires
-from nomac.analog.programming import program
+from nomac.analog.hardware.config import Wires
+from nomac.analog.simulator.circuit import effective_conductances
+from nomac.analog.simulator.programming import program
 from nomac.errors import NomacError
 from nomac.files import new_file
-from nomac.network.matrix import find_layer
+from nomac.model.matrix import find_layer
 
 READ_VOLTS = 0.2  # at a full input
 

@@ -9,9 +9,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from nomac.analog.noise import normal
-from nomac.network.jit import kernel
-from nomac.network.simd import (
+from nomac.analog.hardware.noise import normal
+from nomac.numerics.simd import (
     LANES,
     Floats,
     Lanes,
@@ -27,6 +26,7 @@ from nomac.network.simd import (
     total,
     where,
 )
+from nomac.runtime.jit import kernel
 
 _BAND = 16  # tokens whose gradients are summed by one task
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from nomac.analog.kernels import Gradients, Work, converters
-from nomac.network.matmul import ROUGH, product
-from nomac.network.simd import as_array
-from nomac.network.threads import parallel
+from nomac.numerics.matmul import ROUGH, product
+from nomac.numerics.simd import as_array
+from nomac.runtime.threads import parallel
 
 _FEW_TOKENS = 4
 _NOTHING = torch.empty(0, 0, dtype=ROUGH)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nomac.analog.kernels import TILE, Gradients, Work
-from nomac.network.gpu import clip, launch, rint
+from nomac.numerics.gpu import clip, launch, rint
 
 _FIELDS = tl.constexpr(TILE.itemsize // 4)
 _GROUP, _FIRST_INPUT, _ROWS, _FIRST_OUTPUT, _COLUMNS, _KEY, _SALT = map(tl.constexpr, range(7))

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nomac.network.threads import parallel
+from nomac.runtime.threads import parallel
 from nomac.shift.format import GROUP, PAIRS, Format, PackedMatrix
 from nomac.shift.kernels import Inputs, panels
 from nomac.shift.kernels.panels import PATH, RECORD, WEIGHT_BASE, X_BASE, Plan

@@ -9,7 +9,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nomac.network.gpu import CHUNK, clip, launch, mix_row, rint
+from nomac.numerics.gpu import CHUNK, clip, launch, mix_row, rint
 from nomac.shift.format import GROUP, PackedMatrix
 from nomac.shift.kernels import Inputs
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nomac.network.gpu import launch
+from nomac.numerics.gpu import launch
 
 _ROWS = 4
 

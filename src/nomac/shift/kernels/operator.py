@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nomac.network.jit import callback
-from nomac.network.threads import threads
+from nomac.runtime.jit import callback
+from nomac.runtime.threads import threads
 from nomac.shift.kernels.panels import RECORD, pointer, run
 
 _LIBRARY = str(min((Path(torch.__file__).parent / "lib").glob("*torch_cpu.*")))

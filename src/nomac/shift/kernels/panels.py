@@ -13,9 +13,9 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from nomac.network.butterflies import mix_row
-from nomac.network.jit import kernel
-from nomac.network.simd import Floats
+from nomac.numerics.butterflies import mix_row
+from nomac.numerics.simd import Floats
+from nomac.runtime.jit import kernel
 from nomac.shift.format import BLOCK
 from nomac.shift.kernels.loops import ROWS, by_codes, by_words, decode_row, multiply_rows, multiply_tile
 from nomac.shift.kernels.vector import best_for

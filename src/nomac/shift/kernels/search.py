@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nomac.network.jit import kernel
-from nomac.network.simd import LANES, Floats, Lanes, full, load, store, where
+from nomac.numerics.simd import LANES, Floats, Lanes, full, load, store, where
+from nomac.runtime.jit import kernel
 from nomac.shift.format import BLOCK, PAIRS
 
 f32 = np.float32

@@ -1,0 +1,1 @@
+"""Choosing each tile's ranges, and measuring what they do."""

@@ -1,0 +1,1 @@
+"""From weights to programmed tiles: tiling, programming, wires and registers."""

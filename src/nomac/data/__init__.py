@@ -1,0 +1,1 @@
+"""Users' data: files and batches in one form, and the samples that a conversion takes."""

@@ -1,0 +1,1 @@
+"""What both conversions share: the job, its proof, replay, statistics, metrics and the journal."""

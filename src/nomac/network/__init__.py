@@ -1,1 +1,0 @@
-"""What both targets need: layers seen as matrices, data, replay, statistics and metrics."""

@@ -1,0 +1,1 @@
+"""Float products, vector types and the preconditioner, which both targets compute with."""

@@ -1,0 +1,1 @@
+"""The datapaths and the engine, in Amaranth, and their Verilog and memory images."""

@@ -1,0 +1,1 @@
+"""Synthesis, timing and energy on a cell library."""

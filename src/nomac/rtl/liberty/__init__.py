@@ -1,6 +1,0 @@
-"""The part of a Liberty cell library that synthesis, timing and energy need, in ns, pF, pJ and mW."""
-
-from nomac.rtl.liberty.cells import EDGES, Cell, Pin
-from nomac.rtl.liberty.library import Library
-
-__all__ = ["EDGES", "Cell", "Library", "Pin"]

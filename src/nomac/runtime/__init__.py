@@ -1,0 +1,1 @@
+"""Where and how the process runs: devices, ranks, threads, mapped memory and compiled kernels."""

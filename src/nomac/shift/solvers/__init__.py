@@ -1,0 +1,1 @@
+"""From float weights and their inputs' statistics to codes."""
