@@ -189,7 +189,7 @@ class Residual(nn.Module):
 
 @pytest.mark.parametrize(
     ("verb", "options"),
-    [("quantize", {}), ("quantize", {"target_bits": 5, "refine": True}), ("calibrate", {"steps": 2})],
+    [("quantize", {}), ("quantize", {"target_bits": 6, "refine": True}), ("calibrate", {"steps": 2})],
 )
 def test_changes_in_place_give_the_same_model_and_leave_the_data_alone(verb, options):
     data = copy.deepcopy(DATA)

@@ -1,5 +1,6 @@
 """Any Linear, Conv1D or ConvNd seen as one matrix."""
 
+import hashlib
 import itertools
 import json
 import math
@@ -19,6 +20,7 @@ from nomac.runtime import defaults
 from nomac.runtime.device import choose_device
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+LAYOUT_BYTES = 4  # of the digest in a layer's state dict
 _SETTINGS = (int, float, str, tuple, type(None))
 
 
@@ -216,17 +218,19 @@ class MatrixLayer(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """The layout goes with the tensors, as another lattice's have the same shapes and another meaning."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        text = json.dumps(self.layout(), separators=(",", ":"))
-        destination[f"{prefix}layout"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        destination[f"{prefix}layout"] = self._layout_digest()
+
+    def _layout_digest(self) -> Tensor:
+        text = json.dumps(self.layout(), sort_keys=True)
+        return torch.tensor(list(hashlib.sha256(text.encode()).digest()[:LAYOUT_BYTES]), dtype=torch.uint8)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (text := state_dict.pop(f"{prefix}layout", None)) is not None:  # 0.2.1 wrote none.
-            saved, own = json.loads(bytes(text.tolist())), self.layout()
-            if changed := {key: value for key, value in saved.items() if value != own.get(key)}:
-                raise NomacError(
-                    f"The tensors for layer {prefix[:-1]!r} were made for another layout, with {changed}. "
-                    "Use nomac.save and nomac.load, and do not edit nomac.json."
-                )
+        saved = state_dict.pop(f"{prefix}layout", None)  # 0.2.1 wrote none.
+        if saved is not None and not saved.cpu().equal(self._layout_digest()):
+            raise NomacError(
+                f"The tensors for layer {prefix[:-1]!r} were made for another layout than its own, {self.layout()}. "
+                "Use nomac.save and nomac.load, and do not edit nomac.json."
+            )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

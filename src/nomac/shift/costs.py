@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from nomac.model.matrix import weight_count
+from nomac.model.matrix import LAYOUT_BYTES, weight_count
 from nomac.shift.layer import ShiftLayer
 
 
@@ -16,6 +16,7 @@ def stored_bytes(layers: Iterable[ShiftLayer]) -> Counter[str]:
         counts.update(
             {use: size * len(layer.packed) for use, size in zip(("codes", "signs", "strides"), sections, strict=True)}
         )
+        counts["layout"] += LAYOUT_BYTES
         for name, tensor in layer.named_buffers():
             if name != "packed" and tensor.data_ptr() not in seen:
                 seen.add(tensor.data_ptr())

@@ -54,9 +54,10 @@ def check_target(job: Job, settings: ShiftSettings) -> None:
         weights += weight_count(layers)
     least = math.ceil(800 * size / weights) / 100
     if settings.target_bits and settings.target_bits < 8 * size / weights:
-        remedy = "raise it, or pass --bases 1" if settings.bases == 2 else "raise it"
+        remedy = "Raise it, or pass --bases 1" if settings.bases == 2 else "Raise it"
         raise NomacError(
-            f"target_bits must be at least {least:.2f} for this model, with 2-bit codes throughout: {remedy}."
+            f"target_bits is too low: it must be at least {least:.2f} for this model, which is its size with 2-bit "
+            f"codes throughout. {remedy}."
         )
 
 
