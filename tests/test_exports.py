@@ -1,6 +1,7 @@
 import csv
 import json
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 import tiny
@@ -97,8 +98,8 @@ def test_an_analog_transformers_export_has_the_devices_errors(tmp_path):
     )
 
 
+@pytest.mark.skipif(not find_spec("pyosys"), reason="pyosys has no build for Python 3.15 yet")
 def test_a_memory_export_passes_its_own_testbench(tmp_path):
-    pytest.importorskip("pyosys", reason="pyosys has no build for Python 3.15 yet")
     data = tiny.vectors()
     nomac.export(nomac.quantize(tiny.mlp(), data), "memory", tmp_path, layer="4", input=torch.randn(4, 64))
     assert json.loads((tmp_path / "layer.json").read_text())["rows"] == 10

@@ -1,10 +1,13 @@
 import gzip
 import itertools
+from importlib.util import find_spec
 
 import pytest
 from rtl.toy_library import TEXT
 
-pytest.importorskip("pyosys", reason="pyosys has no build for Python 3.15 yet")
+# Importing pyosys would make the symbols of all later libraries global, and torch's compiled kernels share their names.
+if not find_spec("pyosys"):
+    pytest.skip("pyosys has no build for Python 3.15 yet", allow_module_level=True)
 
 
 @pytest.fixture(scope="session")
