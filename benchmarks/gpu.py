@@ -70,8 +70,9 @@ def whole_job(device, verb, windows, length, shape, **options):
     for parameter in model.parameters():
         parameter.copy_(torch.randn(parameter.shape, device=device) * 0.02 if parameter.ndim > 1 else torch.ones(1))
     data, began = torch.randint(model.config.vocab_size, (windows, length)).split(4), time.perf_counter()
-    fit = verb(model, data, device=device, **options).nomac.totals["fit"]
-    return {"nomac": time.perf_counter() - began, "kl": fit["kl"]}
+    converted = verb(model, data, device=device, **options)
+    seconds, unseen = time.perf_counter() - began, torch.randint(model.config.vocab_size, (1, length))
+    return {"nomac": seconds, "kl": nomac.evaluate(converted, unseen, model, seeds=1, device=device)["kl"]}
 
 
 if __name__ == "__main__":

@@ -71,6 +71,16 @@ class OnDevice(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         return dispatch(func, args, kwargs or {})
 
+    @property
+    def data(self):
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, other):
+        """As on a GPU, the tensor lets go of its earlier memory."""
+        torch.Tensor.data.__set__(self, other)
+        self.inner = other.inner
+
     def tolist(self):
         return self.inner.tolist()
 

@@ -75,12 +75,15 @@ def test_calibrate(options):
 def test_models_with_experts_padding_convolutions_and_torch_attention(name, verb):
     torch.manual_seed(0)
     tokens = {"input_ids": torch.randint(3, 32, (2, 5)), "attention_mask": torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])}
+    # A classifier gives only two numbers a row, so its error needs more rows to be steady.
+    rows = {"input_ids": torch.randint(3, 32, (7, 5)), "attention_mask": torch.ones(7, 5).tril(2).long()}
+    rows["labels"] = torch.arange(7) % 2
     original, batch = {
         "mixtral": lambda: (
             tiny.build(name, **SMALL, num_hidden_layers=1, num_local_experts=2, experts_implementation="eager"),
             tokens,
         ),
-        "bert": lambda: (tiny.build(name, num_hidden_layers=1), tokens | {"labels": torch.tensor([0, 1])}),
+        "bert": lambda: (tiny.build(name, num_hidden_layers=1), rows),
         "resnet": lambda: (
             tiny.build(name, depths=[1, 1], hidden_sizes=[8, 16]),
             {"pixel_values": torch.randn(4, 3, 4, 4)},
