@@ -35,7 +35,7 @@ from nomac.settings import Settings
 Model = nn.Module | str | os.PathLike[str]
 
 _OPENING_EVERY = 16  # tokens of the text
-_TOKENS_AT_ONCE, _EXAMPLE_TOKENS = 1024, 128
+_TOKENS_AT_ONCE, _EXAMPLE_TOKENS = 512, 128
 _RUNS_WHOLE = (
     "The model's blocks could not be run one at a time, so all layers were measured at once. "
     "Memory then grows with the model, and an interrupted run starts again."
@@ -101,7 +101,7 @@ class Job:
                     output = batch.run(self.model)
                 sums += metrics.error_sums(output, batch.run(self.original), batch, logits)
             if not self.held_back and self.example is not None:
-                with watching(batch := regroup([self.example], _TOKENS_AT_ONCE // 2)[0]):
+                with watching(batch := regroup([self.example], _TOKENS_AT_ONCE)[0]):
                     batch.run(self.model)
         except Exception as error:  # The conversion is done, and must not be lost for the sake of one figure.
             self.record.notes.append(f"The closing measurement failed: {first_line(error)}")
