@@ -45,6 +45,8 @@ def differences(model: nn.Module, built: nn.Module) -> Iterator[Difference]:
 
 def nearly_equal(own: Tensor, built: Tensor) -> bool:
     """Whether two tables differ by no more than casting a model does to them."""
+    if own.is_meta or built.is_meta:  # from_pretrained leaves some classes' tables with no values.
+        return own.is_meta == built.is_meta
     own, built = own.cpu(), built.cpu()
     if not (own.is_floating_point() and built.is_floating_point()):
         return own.equal(built)
@@ -99,6 +101,8 @@ class _Comparison:
                 continue
             if key not in built_values and not hasattr(type(built), key):
                 continue  # The class's code never made it, and so does not need it.
+            if isinstance(getattr(type(built), key, None), functools.cached_property):
+                continue  # It follows from the other attributes.
             other = built_values[key] if key in built_values else getattr(type(built), key)
             if is_config(value) and is_config(other):
                 yield from self._config(name, value, other)
