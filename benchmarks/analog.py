@@ -29,6 +29,7 @@ OPTIONS = {
     **TUNINGS,
     "tune": {},
     "tune, preconditioned": {"precondition": True},
+    "tune on l2": {"metric": "l2"},
     "tune on KL": {"metric": "kl"},
     "the devices' error alone": {"method": "absmax", "hardware": DEVICES_ALONE},
 }
@@ -55,7 +56,12 @@ SST2 = Data("sst2/train.tsv", "sst2/dev.tsv")
 TEXT = Data("wikitext2/valid.txt", "wikitext2/test.txt", test_samples=8, test_length=256)
 IMAGES = Data("imagenet_calib", "imagenet", test_samples=32, labels="imagenet_labels.txt")
 MODELS = {
-    "DistilBERT": Model(DISTILBERT, SST2, ("absmax", "quantile", "greedy", *TUNINGS), {"include_head": True}),
+    "DistilBERT": Model(
+        DISTILBERT,
+        SST2,
+        ("absmax", "quantile", "greedy", *TUNINGS, "tune on l2", "the devices' error alone"),
+        {"include_head": True},
+    ),
     "GPT-2": Model(GPT2, TEXT, ("quantile", "tune", "tune, preconditioned")),
     "SmolLM2-135M": Model(SMOLLM, TEXT, ("quantile", "tune, preconditioned"), {"seq_len": 256}),
     "ViT-B": Model(VIT, IMAGES, (*RULES, "tune", "tune, preconditioned")),
@@ -142,7 +148,7 @@ if __name__ == "__main__":
     for title, model in MODELS.items():
         for label in model.rows:
             results.measure(f"{title}/{label}", partial(ours, title, label))
-            if label in TUNINGS:
+            if title == "DistilBERT" and label.startswith("tune"):
                 results.measure(f"DistilBERT in aihwkit/{label}", partial(ours_in_aihwkit, label))
 
     kl, seconds = {"KL": with_spread("kl", ".3f")}, {"CPU seconds": "{seconds:.0f}"}
