@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,8 @@ def test_commands_run_on_a_tiny_model(page, folders, text, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     for line in re.findall(r"^nomac .*", "".join(blocks(page, "sh")), re.M):
         words = [str(text) if word.endswith(".txt") else word for word in shlex.split(line, comments=True)]
+        if "memory" in words and not find_spec("pyosys"):
+            pytest.skip("pyosys has no build for Python 3.15 yet")
         if words[1] in ("quantize", "calibrate"):
             words[2:3] = [str(folders["llama"]), "--samples", "8"]
         monkeypatch.setattr(sys, "argv", words)

@@ -83,7 +83,7 @@ def allocate(job: Job, layers: dict[str, ShiftLayer], settings: ShiftSettings) -
     weights, widths = weight_count(layers.values()), dict.fromkeys(layers, 2)
     spent = stored_bytes(layers.values()).total() + sum(size(name, 2) - layers[name].packed.numel() for name in layers)
     assert settings.target_bits
-    budget = settings.target_bits * weights / 8
+    budget = round(settings.target_bits * weights / 8, 3)  # A size that is met exactly must not miss by rounding.
     queue = sorted(upgrade(name, 3) for name in layers)
     while queue:
         _, name, bits = heapq.heappop(queue)
