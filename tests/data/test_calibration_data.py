@@ -23,6 +23,11 @@ def test_the_summarys_error_is_that_of_unseen_data():
     assert tiny.error(model, original, seen) < 0.8 * tiny.error(model, original, unseen)
 
 
+def test_asking_for_all_the_samples_fits_on_all():
+    record = nomac.quantize(tiny.mlp(), tiny.vectors(batches=2), samples=128).nomac
+    assert (record.samples, "fit" in record.totals) == (128, False)
+
+
 def test_held_back_samples_change_no_fit():
     x = torch.cat(tiny.vectors(batches=2))
     other = torch.cat([x[:-8], 100 * x[-8:]])

@@ -102,7 +102,9 @@ def _hold_some_back(data: Calibration, samples: int | None) -> None:
     """Take a few evenly spaced samples out of the batches, unless some are held already, and keep to `samples`."""
     total = sum(map(len, data.batches))
     has_spares = samples is not None and total > samples
-    if not data.held_back and (has_spares or 2 * total >= _HELD_EVERY):
+    # A user who asks for exactly as many samples as there are gets them all.
+    can_spare = has_spares or (2 * total >= _HELD_EVERY and samples != total)
+    if can_spare and not data.held_back:
         count = min(_spare(total), _most_held(data.batches[0]))
         if samples is not None and has_spares:
             count = min(count, total - samples)
